@@ -1,0 +1,85 @@
+"""The host CPU: its usable threads, its caches, and its hardware class."""
+
+import math
+import os
+import platform
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+MAX_THREADS = 256
+
+_requested: int | None = None
+
+
+class HostFacts(NamedTuple):
+    name: str
+    vector_bytes: int
+    l2_bytes: int
+    l3_bytes: int
+
+    @property
+    def hardware(self) -> str:
+        return f"cpu: {self.name}"
+
+
+def _text(path: Path) -> str:
+    """A file of the kernel's, or nothing on a system that lacks it."""
+    with suppress(OSError):
+        return path.read_text(errors="replace").strip()
+    return ""
+
+
+@cache
+def facts() -> HostFacts:
+    lines = _text(Path("/proc/cpuinfo")).split("\n\n")[0].splitlines()
+    info = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    # Virtual machines give one model name to several generations, which the numbers tell apart.
+    numbers = "-".join(info[key] for key in ("cpu family", "model", "CPU implementer", "CPU part") if key in info)
+    name = f"{info.get('model name', platform.machine())} {numbers}".strip()
+    flags = info.get("flags", "").split()
+    # Where the system does not tell, sizes in the middle of what current processors have.
+    sizes = {"2": 1 << 20, "3": 16 << 20}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        if (size := _text(folder / "size")).endswith("K"):
+            sizes[_text(folder / "level")] = int(size[:-1]) << 10
+    return HostFacts(name, 64 if "avx512f" in flags else 32 if "avx2" in flags else 16, sizes["2"], sizes["3"])
+
+
+@cache
+def memory_bytes() -> int:
+    with suppress(AttributeError, ValueError):
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return 4 << 30
+
+
+def quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
+    """The processors' worth of time that the process's control groups allow it."""
+    groups = [Path(line.split(":", 2)[-1].lstrip("/")) for line in _text(membership).splitlines()]
+    limit = math.inf
+    for group in {Path(), *groups, *(parent for group in groups for parent in group.parents)}:
+        version_1 = [_text(root / "cpu" / group / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+        allowed, period = _text(root / group / "cpu.max").split() or version_1
+        if allowed.isdigit() and period.isdigit():
+            limit = min(limit, int(allowed) / int(period))
+    return limit
+
+
+@cache
+def _limits() -> tuple[int, int]:
+    """The most threads that the quota can feed, and the count that the environment asks for."""
+    most = max(1, int(min(quota(), MAX_THREADS)))
+    asked = [os.environ.get(name, "").split(",")[0].strip() for name in ("NUMBA_NUM_THREADS", "OMP_NUM_THREADS")]
+    return most, min((int(text) for text in asked if text.isdecimal() and int(text)), default=most)
+
+
+def usable_threads() -> int:
+    most, asked = _limits()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, most, _requested or asked)
+
+
+def request_threads(count: int | None) -> None:
+    global _requested
+    _requested = count

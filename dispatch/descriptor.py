@@ -1,0 +1,231 @@
+"""The primitive descriptor: which implementations support a problem, what each would cost, and which is chosen."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from dispatch import adapter, devices, forcing, registry, transfers
+from dispatch.core import host
+from dispatch.core.desc import HOST
+from dispatch.core.device import DeviceFacts
+from dispatch.core.errors import Unimplemented
+from dispatch.core.implementation import Implementation, Kernel
+from dispatch.core.problem import Problem
+from dispatch.heuristics import store
+from dispatch.heuristics.model import TRANSFER, Pricer, Work
+from dispatch.resolve import Request
+
+if TYPE_CHECKING:
+    from dispatch.primitive import Primitive
+
+
+@dataclass(slots=True)
+class Candidate:
+    """One implementation's answer to a problem."""
+
+    implementation: Implementation
+    #: The predicted time: None if unimplemented, and infinite if no model prices the implementation.
+    seconds: float | None = None
+    #: Why it is unimplemented, or None.
+    reason: str | None = None
+    #: Why automatic choice passes it over whatever its time, or None.
+    only_if_forced: str | None = None
+    #: The terms of the kernel, and of each step that the adapter adds.
+    work: Sequence[Work] = ()
+    route: adapter.Route | None = None
+
+    @property
+    def impl(self) -> str:
+        return self.implementation.name
+
+    def __repr__(self) -> str:
+        return f"Candidate(impl={self.impl!r}, seconds={self.seconds!r}, reason={self.reason!r})"
+
+    def build(self, problem: Problem) -> Kernel:
+        assert self.route is not None
+        family = self.impl.partition(":")[0]
+        return adapter.build(
+            self.route, self.implementation, lambda step: helper(step, family).build(step), len(problem.operands) + 1
+        )
+
+
+def _place(problem: Problem) -> str:
+    return next((desc.device for desc in (*problem.operands, problem.result) if desc.device != HOST), HOST)
+
+
+def _consider(impl: Implementation, problem: Problem, pricer: Pricer, facts: DeviceFacts | None) -> Candidate:
+    """`facts` are those of the device that the implementation or the operands are on."""
+    place = impl.device.name if impl.device else "unopened" if getattr(impl, "facts", None) else HOST
+    route = adapter.plan(impl, problem, place)
+    reason = impl.unsupported(route.problem)
+    if reason is None and impl.dtypes is not None:
+        strays = {desc.dtype for desc in route.problem.operands if not desc.scalar} | {route.problem.result.dtype}
+        if strays := {str(dtype) for dtype in strays if dtype not in list(impl.dtypes)}:
+            reason = f"it takes {', '.join(map(str, impl.dtypes))}, not {', '.join(sorted(strays))}"
+    if reason is not None:
+        return Candidate(impl, reason=reason)
+    hardware = facts if facts and place != HOST else host.facts()
+    work = [Work(hardware, impl.priced_as(route.problem), impl.revision, impl.terms(route.problem))]
+    seconds = pricer.seconds(work[0])
+    for step, tensors in route.stages:
+        if step is None:
+            assert facts is not None
+            source, target = (route.descs[index] for index in tensors)
+            given = tensors[source.device != HOST] <= len(problem.operands)
+            work.append(Work(facts, TRANSFER, 1, transfers.terms(source, target, facts, given)))
+            seconds += pricer.seconds(work[-1])
+        elif step is not route.problem:
+            try:
+                best = helper(step, impl.name.partition(":")[0], facts)
+            except Unimplemented as error:
+                return Candidate(impl, reason=f"a step around it cannot run: {min(error.reasons.values())}")
+            work += best.work
+            seconds += best.seconds or 0.0
+    unpriced = "no model prices it" if seconds == math.inf else None
+    return Candidate(impl, seconds, None, unpriced, work, route)
+
+
+def helper(problem: Problem, family: str = "", facts: DeviceFacts | None = None) -> Candidate:
+    """The cheapest of our implementations for a step around a kernel of `family`, where the step's tensors live."""
+    place, pricer = problem.result.device, store.pricer()
+    if place == HOST:
+        ours = [impl for impl in registry.on_host(host.usable_threads()) if impl not in registry.registered()]
+        impls: Sequence[Implementation] = ours[:1] if family == "reference" else ours
+    else:
+        device = None if place == "unopened" else devices.find(place)
+        facts = device.facts if device else facts
+        impls = registry.on_device(facts, device)
+    candidates = [_consider(impl, problem, pricer, facts) for impl in impls if problem.op in impl.ops]
+    if supported := [candidate for candidate in candidates if candidate.reason is None]:
+        return min(supported, key=_seconds)
+    raise Unimplemented(problem.op, {candidate.impl: str(candidate.reason) for candidate in candidates})
+
+
+def _seconds(candidate: Candidate) -> float:
+    return math.inf if candidate.seconds is None else candidate.seconds
+
+
+class Descriptor:
+    """A problem, its candidates, and the choice among them. Print it for a table."""
+
+    def __init__(self, problem: Problem, impl: str | None = None, requests: Sequence[Request] = ()) -> None:
+        self.problem = problem
+        self.requests = requests
+        self.asked = impl
+        self.policy = forcing.policy(problem.op, impl)
+        self.threads = host.usable_threads()
+        self.pricer = store.pricer()
+        self._place = _place(problem)
+        self._facts = None if self._place == HOST else devices.find(self._place).facts
+        self._considered: dict[str, Candidate] = {}
+
+    def _ask(self, impl: Implementation, facts: DeviceFacts | None) -> Candidate:
+        if impl.name not in self._considered:
+            objection = self.policy.objection(impl.name)
+            if self.problem.op not in impl.ops:
+                objection = f"it has no kernel for {self.problem.op}"
+            candidate = Candidate(impl, reason=objection)
+            if objection is None:
+                candidate = _consider(impl, self.problem, self.pricer, impl.device.facts if impl.device else facts)
+            self._considered[impl.name] = candidate
+        return self._considered[impl.name]
+
+    def _is_listed(self, impl: Implementation) -> bool:
+        return self.problem.op in impl.ops or bool(self.policy.forced and impl.name in self.policy.forced.names)
+
+    def _on_host(self) -> list[Implementation]:
+        return list(filter(self._is_listed, registry.on_host(self.threads)))
+
+    def _wants_a_device(self) -> bool:
+        return any(self.policy.wants(impl.name) for impl in registry.on_no_device())
+
+    @cached_property
+    def _on_device(self) -> list[Candidate]:
+        absent = [impl for impl in registry.on_no_device() if self._is_listed(impl)]
+        if all(self.policy.objection(impl.name) for impl in absent):
+            return [Candidate(impl, reason=self.policy.objection(impl.name)) for impl in absent]
+        device = devices.default() if self._place == HOST else devices.find(self._place)
+        if isinstance(device, str):
+            return [Candidate(impl, reason=device) for impl in absent]
+        impls = filter(self._is_listed, registry.on_device(device.facts, device))
+        candidates = [self._ask(impl, device.facts) for impl in impls]
+        if self._place == HOST and (device.facts.kind == "simulator" or not self.pricer.has_measured(device.facts)):
+            note = "the device is a simulator" if device.facts.kind == "simulator" else "the device is not calibrated"
+            return [c if c.reason else replace(c, only_if_forced=note) for c in candidates]
+        return candidates
+
+    def _device_could_win(self, seconds: float) -> bool:
+        """Whether any device that the model has measured would be faster, as priced without loading a driver."""
+        nbytes = sum([desc.nbytes for desc in (*self.problem.operands, self.problem.result) if not desc.constant])
+        return any(
+            self.problem.op in impl.ops and _seconds(_consider(impl, self.problem, self.pricer, facts)) < seconds
+            for facts in self.pricer.devices_under(seconds, nbytes)
+            for impl in registry.on_device(facts, None)
+        )
+
+    def ranking(self) -> Iterator[Candidate]:
+        """The candidates that may run, cheapest first. Devices are opened only once one of them could be next."""
+        forced = self.policy.forced is not None
+
+        def allowed(candidates: Sequence[Candidate]) -> list[Candidate]:
+            usable = [c for c in candidates if c.reason is None and (forced or c.only_if_forced is None)]
+            return sorted([candidate for candidate in usable if self.policy.wants(candidate.impl)], key=_seconds)
+
+        ranked = allowed([self._ask(impl, self._facts) for impl in self._on_host() if self.policy.wants(impl.name)])
+        if forced and not self._wants_a_device():
+            yield from ranked
+            return
+        while ranked and self._place == HOST and not forced and not self._device_could_win(_seconds(ranked[0])):
+            yield ranked.pop(0)
+        yield from allowed([*ranked, *self._on_device])
+
+    @cached_property
+    def choice(self) -> Candidate:
+        for candidate in self.ranking():
+            return candidate
+        raise self.unimplemented({})
+
+    def unimplemented(self, failures: dict[str, str]) -> Unimplemented:
+        reasons = {
+            candidate.impl: failures.get(candidate.impl) or candidate.reason or str(candidate.only_if_forced)
+            for candidate in self._wanted()
+        }
+        if not reasons and self.policy.forced:
+            reasons = dict.fromkeys(self.policy.forced.names, f"it has no kernel for {self.problem.op} with {self.threads} usable threads")
+        return Unimplemented(str(self.problem), reasons)
+
+    def _wanted(self) -> list[Candidate]:
+        on_host = [self._ask(impl, self._facts) for impl in self._on_host()]
+        on_device = self._on_device if self._wants_a_device() else []
+        return [candidate for candidate in (*on_host, *on_device) if self.policy.wants(candidate.impl)]
+
+    @property
+    def impl(self) -> str:
+        """The winner's name. Raises `Unimplemented` if there is none."""
+        return self.choice.impl
+
+    @property
+    def candidates(self) -> list[Candidate]:
+        """Every implementation of the op, whether it is forced or not."""
+        return [*(self._ask(impl, self._facts) for impl in self._on_host()), *self._on_device]
+
+    def create(self) -> "Primitive":
+        """Build the primitive. It keeps the scalars that were described, and takes the tensors."""
+        from dispatch.primitive import Primitive
+
+        return Primitive(self)
+
+    def __str__(self) -> str:
+        from dispatch.explain import table
+
+        return table(self)
+
+    def __repr__(self) -> str:
+        return f"<Descriptor of {self.problem}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from dispatch.primitive import without_tensors
+
+        return Descriptor, (self.problem, self.asked, without_tensors(self.requests))

@@ -1,0 +1,39 @@
+"""Finding devices. No driver is loaded before one is asked for."""
+
+import os
+import sys
+from typing import Any
+
+from dispatch.core.device import Device
+from dispatch.core.errors import Unimplemented
+from dispatch.core.locks import after_fork
+
+_DRIVERS = "dispatch.impls.opencl.discovery"
+_known: dict[str, Device] = {}
+after_fork(_known.clear)
+
+
+def find(device: Any = None) -> Device:
+    """The device with that name, number, kind or pyopencl queue. None is `DISPATCH_DEVICE`, or else the best one."""
+    if type(device) is str and device in _known:
+        return _known[device]
+    from dispatch.impls.opencl import discovery
+
+    found = discovery.find(os.environ.get("DISPATCH_DEVICE") or None if device is None else device)
+    _known[found.name] = found
+    return found
+
+
+def default() -> Device | str:
+    """The device for OpenCL kernels on host operands, or the reason why there is none."""
+    try:
+        return find()
+    except Unimplemented as error:
+        return error.reasons["opencl"]
+
+
+def synchronize() -> None:
+    """Wait for the work queued on every device, and raise any error that it met."""
+    if _DRIVERS in sys.modules:
+        for device in sys.modules[_DRIVERS].opened():
+            device.synchronize()

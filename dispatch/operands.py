@@ -1,0 +1,57 @@
+"""Turning what callers pass into arrays, tensors and their descriptions."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from dispatch import devices
+from dispatch.core.desc import HOST, MAX_RANK, TensorDesc, contiguous
+from dispatch.core.device import Stored
+from dispatch.core.dtypes import BF16, SCALAR_DTYPES, real_dtype
+
+SCALARS = {
+    kind: TensorDesc.of((), SCALAR_DTYPES[kind.__name__], (), scalar=kind.__name__) for kind in (bool, int, float)
+}
+
+
+def coerce(value: Any, where: str) -> Any:
+    """An array, tensor, description or Python number as it is, and anything else as NumPy views it."""
+    if type(value) is np.ndarray or type(value) in SCALARS or isinstance(value, Stored | TensorDesc):
+        return value
+    if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{where} is a masked array, whose mask would be ignored; pass its .filled()")
+    try:
+        if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
+            return np.asarray(value)
+        torch = sys.modules.get("torch")
+        if torch and isinstance(value, torch.Tensor):
+            # NumPy's DLPack import has no bfloat16, and DLPack drops PyTorch's lazy negation.
+            value = value.resolve_neg()
+            if value.dtype == torch.bfloat16:
+                return np.from_dlpack(value.view(torch.int16)).view(BF16)
+        return np.from_dlpack(value)
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        raise TypeError(f"{where} cannot be viewed as an array on the host: {error}") from error
+
+
+def is_irregular(array: np.ndarray) -> bool:
+    """Whether no description fits the array's memory, so that a call works on a copy."""
+    size = array.itemsize
+    return not array.dtype.isnative or any([stride % size for stride in array.strides])
+
+
+def desc_of(value: Any, where: str) -> TensorDesc:
+    """The description of what `coerce` returned."""
+    if type(value) is np.ndarray:
+        dtype, size = real_dtype(value.dtype, where), value.itemsize
+        if value.ndim > MAX_RANK:
+            raise ValueError(f"{where} has rank {value.ndim}; the limit is {MAX_RANK}")
+        if is_irregular(value):
+            return contiguous(value.shape, dtype)
+        return TensorDesc.of(value.shape, dtype, tuple([stride // size for stride in value.strides]), HOST)
+    if isinstance(value, Stored):
+        return value.desc
+    if isinstance(value, TensorDesc):
+        return value if value.device == HOST else value._replace(device=devices.find(value.device).name)
+    return SCALARS[type(value)]

@@ -1,0 +1,98 @@
+"""The unary ops."""
+
+from typing import Any
+
+from dispatch.calls import call
+from dispatch.ops import Operand, Post
+from dispatch.ops.elementwise_rules import elementwise, floating, logical, numeric, same, signed
+
+_ABS = elementwise("abs", "x", same, exact=True)
+_NEGATIVE = elementwise("negative", "x", signed, exact=True)
+_SQUARE = elementwise("square", "x", numeric)
+_SQRT = elementwise("sqrt", "x", floating)
+_RSQRT = elementwise("rsqrt", "x", floating)
+_RECIPROCAL = elementwise("reciprocal", "x", numeric)
+_EXP = elementwise("exp", "x", floating)
+_LOG = elementwise("log", "x", floating)
+_SIN = elementwise("sin", "x", floating)
+_COS = elementwise("cos", "x", floating)
+_ERF = elementwise("erf", "x", floating)
+_FLOOR = elementwise("floor", "x", same, exact=True)
+_CEIL = elementwise("ceil", "x", same, exact=True)
+_ROUND = elementwise("round", "x", same, exact=True)
+_LOGICAL_NOT = elementwise("logical_not", "x", logical, exact=True)
+
+
+def abs(x: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+    """The absolute value."""
+    return call(_ABS, (x,), (), post, dtype, out, impl)
+
+
+def negative(x: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+    """`-x`."""
+    return call(_NEGATIVE, (x,), (), post, dtype, out, impl)
+
+
+def square(x: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+    """`x * x`."""
+    return call(_SQUARE, (x,), (), post, dtype, out, impl)
+
+
+def sqrt(x: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+    """The square root."""
+    return call(_SQRT, (x,), (), post, dtype, out, impl)
+
+
+def rsqrt(x: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+    """`1 / sqrt(x)`."""
+    return call(_RSQRT, (x,), (), post, dtype, out, impl)
+
+
+def reciprocal(x: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+    """`1 / x`. Integers stay integers, as in NumPy, and their 0 gives 0."""
+    return call(_RECIPROCAL, (x,), (), post, dtype, out, impl)
+
+
+def exp(x: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+    """`e ** x`."""
+    return call(_EXP, (x,), (), post, dtype, out, impl)
+
+
+def log(x: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+    """The natural logarithm."""
+    return call(_LOG, (x,), (), post, dtype, out, impl)
+
+
+def sin(x: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+    """The sine of `x` in radians."""
+    return call(_SIN, (x,), (), post, dtype, out, impl)
+
+
+def cos(x: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+    """The cosine of `x` in radians."""
+    return call(_COS, (x,), (), post, dtype, out, impl)
+
+
+def erf(x: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+    """The error function."""
+    return call(_ERF, (x,), (), post, dtype, out, impl)
+
+
+def floor(x: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+    """Round down."""
+    return call(_FLOOR, (x,), (), post, dtype, out, impl)
+
+
+def ceil(x: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+    """Round up."""
+    return call(_CEIL, (x,), (), post, dtype, out, impl)
+
+
+def round(x: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+    """Round to the nearest whole number, and halves to the even one."""
+    return call(_ROUND, (x,), (), post, dtype, out, impl)
+
+
+def logical_not(x: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+    """Whether `x` is zero."""
+    return call(_LOGICAL_NOT, (x,), (), post, dtype, out, impl)

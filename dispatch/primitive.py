@@ -1,0 +1,301 @@
+"""A primitive: the chosen kernel, with all that has to be checked or prepared in each call."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from dispatch import adapter, observers, overlap, registry, transfers
+from dispatch.core import arrays
+from dispatch.core.desc import HOST, TensorDesc
+from dispatch.core.device import Stored
+from dispatch.core.errors import AllocationError, FallbackWarning, ScalarOutOfRange
+from dispatch.core.implementation import Kernel, loaded_kernels
+from dispatch.core.problem import PREVIOUS, Problem
+from dispatch.definition import OPS
+from dispatch.descriptor import Candidate, Descriptor, helper
+from dispatch.operands import SCALARS, coerce, desc_of, is_irregular
+from dispatch.resolve import RESULT, Request
+from dispatch.tensor import Tensor
+
+Run = Callable[[list[Any], Any], Any]
+
+
+def checked_target(value: Any, where: str) -> Any:
+    """An output as an array or tensor that shares its memory."""
+    if not isinstance(value, ndarray | Stored | TensorDesc) and not hasattr(value, "__dlpack__"):
+        raise TypeError(f"{where} must be an array or a tensor, got {type(value).__name__}")
+    return coerce(value, where)
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in SCALARS or isinstance(value, np.generic)
+
+
+def without_tensors(requests: Sequence[Request]) -> list[Request]:
+    def kept(value: Any) -> Any:
+        return value if value is None or value is RESULT or _is_number(value) else "tensor"
+
+    return [request._replace(operands=[kept(value) for value in request.operands]) for request in requests]
+
+
+def _scalar_converter(where: str, dtype: np.dtype, saturate: bool) -> Callable[[Any], ndarray]:
+    last: tuple[Any, Any] = (None, None)
+
+    def convert(value: Any) -> ndarray:
+        nonlocal last
+        seen, array = last
+        if value is not seen:
+            try:
+                limits = np.iinfo(dtype) if saturate and dtype.kind in "iu" else None
+                array = np.array(min(max(value, limits.min), limits.max) if limits else value, dtype)
+            except (OverflowError, ValueError):
+                raise ScalarOutOfRange(f"{where}={value} does not fit {dtype}") from None
+            last = (value, array)
+        return array
+
+    return convert
+
+
+def _regular(value: Any) -> ndarray:
+    return value.astype(value.dtype.newbyteorder("="), order="C")
+
+
+def _storage(value: Any) -> Any:
+    return value.data if isinstance(value, Stored) and value.desc.device == HOST else value
+
+
+class Primitive:
+    """A built implementation of one problem. Several threads may call it at once."""
+
+    def __init__(self, descriptor: Descriptor, values: Sequence[Any] = (), out: Any = None) -> None:
+        """`values` and `out` are those of a call like the ones that `run` will get."""
+        self.descriptor = descriptor
+        self.problem = problem = descriptor.problem
+        self._ranking = descriptor.ranking()
+        self._failures: dict[str, str] = {}
+        self._spare: tuple[Candidate, Kernel] | None = None
+        self._names = {index: (step, name) for step in problem.steps for name, index in step.args if index != PREVIOUS}
+        self._irregular = [index for index, value in enumerate(values) if type(value) is ndarray and is_irregular(value)]
+        self._irregular_out = type(out) is ndarray and is_irregular(out)
+        known = len(loaded_kernels)
+        self.candidate, self._kernel = self._build_next()
+        #: Whether the next call may include compiling, which drivers and users' kernels leave to the first launch.
+        self.cold = len(loaded_kernels) > known or self.candidate.implementation in registry.registered()
+        #: What observers keep for this primitive.
+        self.notes: dict[str, Any] = {}
+        #: Takes the value of every operand, which it may replace in the list, and `out` or None.
+        self.run: Run = self._runner()
+
+    @property
+    def impl(self) -> str:
+        return self.candidate.impl
+
+    def _build_next(self) -> tuple[Candidate, Kernel]:
+        for candidate in self._ranking:
+            try:
+                return candidate, candidate.build(self.problem)
+            except Exception as error:
+                self._give_up(candidate, error, "build")
+        raise self.descriptor.unimplemented(self._failures)
+
+    def _give_up(self, candidate: Candidate, error: Exception, doing: str) -> None:
+        if self.descriptor.policy.forced:
+            raise error
+        if not self._failures:
+            message = f"{candidate.impl} failed to {doing} for {self.problem}, so the next candidate runs: {error}"
+            warnings.warn(message, FallbackWarning, stacklevel=2)
+        self._failures[candidate.impl] = f"it failed to {doing}: {error}"
+
+    def _preparations(self) -> list[tuple[int, Callable[[Any], Any]]]:
+        """What turns the value of an operand into what the kernel takes, for those where they differ."""
+        problem = self.problem
+        on_host = self.candidate.implementation.device is None
+        actions: list[tuple[int, Callable[[Any], Any]]] = []
+        for step in problem.steps:
+            if (checks := OPS[step.op].checks) is not None:
+                indices = dict(step.args)
+                for name, check in checks(step, problem.operands).items():
+                    # A kernel on a device checks the values that live there itself, so that no call has to wait.
+                    if indices[name] != PREVIOUS and (on_host or problem.operands[indices[name]].device == HOST):
+                        actions.append((indices[name], _checking(check)))
+        for index, desc in enumerate(problem.operands):
+            if desc.scalar:
+                step, name = self._names[index]
+                actions.append((index, _scalar_converter(f"{step.op}: {name}", desc.dtype, name in ("min", "max"))))
+            elif desc.device == HOST and (desc.blocking or desc.constant):
+                actions.append((index, _storage))
+        return actions + [(index, _regular) for index in self._irregular if index != problem.written]
+
+    def _runner(self) -> Run:
+        problem, result, kernel = self.problem, self.problem.result, self._kernel
+        actions = self._preparations()
+        allocate = transfers.allocator(result, Tensor) if result.dense else None
+        blocked = result.device == HOST and bool(result.blocking)
+        usual = allocate is not None and not blocked and problem.written is None
+        clashes = overlap.detector(problem, self.candidate.implementation.in_place)
+        irregular = self._irregular_out or problem.written in self._irregular
+
+        def run(values: list[Any], out: Any) -> Any:
+            for index, action in actions:
+                values[index] = action(values[index])
+            if out is None and usual:
+                out = target = allocate()  # type: ignore[misc]
+            else:
+                if out is None:
+                    out = (allocate or self._allocate_like)()
+                    out = Tensor(result, out) if blocked else out
+                target = _storage(out)
+                if clashes(values, target) or irregular:
+                    self._detour(values, target)
+                    return out
+            try:
+                kernel(*values, target)
+            except AllocationError as error:
+                self._run_spare(values, target, error)
+            return out
+
+        return run
+
+    def _allocate_like(self) -> Any:
+        raise ValueError(f"{self.problem.op}: the primitive was described with a strided out, so it needs one")
+
+    def _run_spare(self, values: list[Any], target: Any, error: AllocationError) -> None:
+        """A device had no room, and nothing is stored yet. A call on host tensors can still run on the host."""
+        if any(desc.device != HOST for desc in (*self.problem.operands, self.problem.result)):
+            raise error
+        if self._spare is None:
+            self._give_up(self.candidate, error, "allocate")
+            self._ranking = (c for c in self.descriptor.ranking() if c.implementation.device is None)
+            self._spare = self._build_next()
+        self._spare[1](*values, target)
+
+    @cached_property
+    def _detour(self) -> Callable[[list[Any], Any], None]:
+        """Runs into new tensors and copies them out: for outputs that overlap operands, or that no description fits."""
+        problem, written = self.problem, self.problem.written
+        outputs = {-1: problem.result} | ({} if written is None else {written: problem.operands[written]})
+        dense = {index: desc.like(desc.shape, desc.dtype, desc.device) for index, desc in outputs.items()}
+        operands = tuple(dense.get(index, desc) for index, desc in enumerate(problem.operands))
+        inner = replace(problem, operands=operands, result=dense[-1])
+        kernel = Descriptor(inner, self.impl).choice.build(inner)
+        copies = [(i, transfers.allocator(dense[i]), _copier(dense[i], outputs[i])) for i in outputs]
+
+        def detour(values: list[Any], target: Any) -> None:
+            given = [*values, target]
+            tensors = list(given)
+            for index, allocate, _ in copies:
+                tensors[index] = allocate()
+            kernel(*tensors)
+            for index, _, copy in copies:
+                copy(tensors[index], given[index])
+
+        return detour
+
+    def observed(self, values: list[Any], out: Any) -> Any:
+        """`run`, seen by any perf log and by the verbose log."""
+        cold, self.cold = self.cold, False
+        return observers.watch(self, values, out, cold) if observers.active else self.run(values, out)
+
+    @cached_property
+    def _bound(self) -> list[Any]:
+        """The value of each operand that was described as a number, and None for each tensor."""
+        given = [value for request in self.descriptor.requests for value in request.operands]
+        values = [value for value in given if value is not None and value is not RESULT]
+        return [coerce(value, "") if _is_number(value) else None for value in values]
+
+    def __call__(self, *tensors: Any, out: Any = None, residual_out: Any = None) -> Any:
+        """Run on the tensors that were described: the op's in the order of its signature, then the post-ops'."""
+        problem, values = self.problem, list(self._bound)
+        if residual_out is not None:
+            if problem.written is None:
+                raise TypeError(f"{problem.op}: the primitive was described without residual_out")
+            place = sum(value is None for value in values[: problem.written])
+            tensors = (*tensors[:place], residual_out, *tensors[place:])
+        slots = [index for index, value in enumerate(values) if value is None]
+        if len(tensors) != len(slots):
+            names = ", ".join(self._names[index][1] for index in slots)
+            raise TypeError(f"{problem.op}: the primitive takes {len(slots)} tensors ({names}), got {len(tensors)}")
+        for index, tensor in zip(slots, tensors, strict=True):
+            values[index] = self._matching(tensor, index)
+        run = self.observed if observers.active or self.cold else self.run
+        if out is None:
+            return run(values, None)
+        target = checked_target(out, f"{problem.op}: out")
+        desc, result = desc_of(target, f"{problem.op}: out"), problem.result
+        if _same_memory(desc, result) and not (type(target) is ndarray and is_irregular(target)):
+            run(values, target)
+        elif (desc.shape, desc.dtype, desc.device) == (result.shape, result.dtype, result.device) and not desc.constant:
+            overlap.check_writable(f"{problem.op}: out", _storage(target))
+            _copier(result, desc)(_storage(run(values, None)), _storage(target))
+        else:
+            raise _mismatch(f"{problem.op}: out", result, desc)
+        return out
+
+    def _matching(self, tensor: Any, index: int) -> Any:
+        expected = self.problem.operands[index]
+        if type(tensor) is ndarray and (tensor.shape, tensor.strides, tensor.dtype) == self._arrays[index]:
+            return tensor
+        if isinstance(tensor, Stored) and tensor.desc == expected:
+            return tensor
+        where = f"{self.problem.op}: {self._names[index][1]}"
+        written = index == self.problem.written
+        value = checked_target(tensor, where) if written else coerce(tensor, where)
+        desc, irregular = desc_of(value, where), type(value) is ndarray and is_irregular(value)
+        if desc.constant and not written:
+            desc = desc._replace(constant=expected.constant)
+        if not _same_memory(desc, expected) or desc.scalar or (irregular and written) or type(value) is TensorDesc:
+            raise _mismatch(where, expected, desc)
+        return _regular(value) if irregular else _storage(value)
+
+    @cached_property
+    def _arrays(self) -> list[Any]:
+        """For each operand that a plain array can be, that array's shape, strides and dtype."""
+        return [
+            (desc.shape, tuple(stride * desc.dtype.itemsize for stride in desc.strides), desc.dtype)
+            if desc.device == HOST and not desc.blocking and not desc.constant
+            else None
+            for desc in self.problem.operands
+        ]
+
+    def __repr__(self) -> str:
+        return f"<Primitive {self.impl} of {self.problem}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Primitive, (self.descriptor,)
+
+
+def _checking(check: Callable[[Any], None]) -> Callable[[Any], Any]:
+    def action(value: Any) -> Any:
+        check(np.asarray(value) if isinstance(value, Stored) else value)
+        return value
+
+    return action
+
+
+def _same_memory(given: TensorDesc, expected: TensorDesc) -> bool:
+    """Whether a kernel for `expected` can take `given`. The strides of axes of size 1 reach nothing."""
+    if given._replace(strides=(), aligned=True) != expected._replace(strides=(), aligned=True):
+        return False
+    pairs = zip(given.shape, given.strides, expected.strides, strict=True)
+    return given.aligned >= expected.aligned and (not given.size or all(n == 1 or a == b for n, a, b in pairs))
+
+
+def _mismatch(where: str, expected: TensorDesc, given: TensorDesc) -> ValueError:
+    def words(desc: TensorDesc) -> str:
+        extras = ["constant"] * desc.constant + ["unaligned"] * (not desc.aligned) + ["a Python scalar"] * bool(desc.scalar)
+        facts = [f"shape {desc.shape}", str(desc.dtype), desc.layout, f"strides {desc.strides}", f"on {desc.device}"]
+        return ", ".join(facts + extras)
+
+    return ValueError(f"{where} does not match the primitive: expected {words(expected)}; got {words(given)}")
+
+
+def _copier(source: TensorDesc, target: TensorDesc) -> Kernel:
+    if target.device == HOST:
+        return lambda data, out: arrays.pack(arrays.unpack(data, source), out, target)
+    problem: Problem = adapter.conversion(source, target)
+    return helper(problem).build(problem)

@@ -1,0 +1,168 @@
+"""From the arguments of a call to a validated problem."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dispatch.core import dtypes
+from dispatch.core.desc import HOST, Shape, TensorDesc, contiguous
+from dispatch.core.problem import PREVIOUS, Problem, Step
+from dispatch.definition import OPS, Arguments, Op, Outcome, find_op
+from dispatch.operands import coerce, desc_of
+
+MAX_POST_OPS = 32
+
+
+class _Result:
+    """In a post-op, marks the argument that is the result so far."""
+
+    def __repr__(self) -> str:
+        return "dispatch.RESULT"
+
+    def __reduce__(self) -> str:
+        return "RESULT"
+
+
+RESULT = _Result()
+
+
+class Request(NamedTuple):
+    """One step as the caller gave it, with every argument in its place."""
+
+    op: Op
+    operands: Sequence[Any]
+    attrs: Sequence[Any]
+
+
+_bare_steps: dict[str, Request] = {}
+
+
+def bind_post(op: Op, attrs: Sequence[Any], post: Any) -> list[Request]:
+    if type(post) is not list:
+        post = [post]
+    elif len(post) > MAX_POST_OPS:
+        raise ValueError(f"{op.name}: post has {len(post)} steps; the limit is {MAX_POST_OPS}")
+    return [(type(step) is str and _bare_steps.get(step)) or _bind_step(op, attrs, step) for step in post]
+
+
+def _bind_step(main: Op, main_attrs: Sequence[Any], step: Any) -> Request:
+    if isinstance(step, str):
+        return _bare_steps.setdefault(step, _bind_step(main, main_attrs, (step,)))
+    if type(step) is not tuple or not step or not isinstance(step[0], str):
+        raise TypeError(f"{main.name}: a step of post must be a name, or a tuple that starts with one; got {step!r:.80}")
+    name, *given = step
+    op = OPS.get(name) or find_op(name, f"post-op of {main.name}:")
+    if not op.fusable:
+        raise ValueError(f"{main.name}: {name} cannot be a post-op, as it is not elementwise")
+    keywords = given.pop() if given and type(given[-1]) is dict else None
+    for value in (*given, *keywords.values()) if keywords else given:
+        if value is RESULT:
+            break
+    else:
+        given.insert(0, RESULT)
+    count = len(op.operands)
+    if len(given) == count and not op.attrs and not keywords:
+        return Request(op, given, ())
+    names = op.operands + op.attrs
+    bound = dict(op.defaults)
+    if "channel_axis" in bound and "channel_axis" in main.attrs:
+        bound["channel_axis"] = main_attrs[main.attrs.index("channel_axis")]
+    bound.update(zip(names, given, strict=False), **keywords or {})
+    if len(given) > len(names) or bound.keys() != set(names):
+        raise TypeError(
+            f"{main.name}: post-op {name} takes the arguments ({', '.join(names)}), one of them the result; got "
+            f"{len(given)}{f' and {list(keywords)}' if keywords else ''}. Several steps go in a list, not a tuple"
+        )
+    values = [bound[name] for name in names]
+    return Request(op, values[:count], values[count:])
+
+
+def operand_names(op: Op, count: int) -> Sequence[str]:
+    return op.operands if op.operands != ("tensors",) else [f"tensors[{index}]" for index in range(count)]
+
+
+def resolve(requests: Sequence[Request], dtype: Any, out: Any) -> Problem:
+    """Validate the op and its post-ops. `out` is None or has been through `coerce`."""
+    name = requests[0].op.name
+    operands: list[TensorDesc] = []
+    asked = None if dtype is None else dtypes.real_dtype(dtype, f"{name}: dtype")
+    step, outcome = _resolve_step(name, requests[0], asked, None, operands)
+    steps, shape = [step], outcome.shape
+    for request in requests[1:]:
+        label = f"{name}: post-op {request.op.name}"
+        step, after = _resolve_step(label, request, None, contiguous(shape, step.dtype), operands)
+        if after.shape != shape:
+            raise ValueError(f"{label} would enlarge the result from shape {shape} to {after.shape}")
+        steps.append(step)
+
+    target = None if out is None else _checked_out(name, steps, shape, out)
+    devices = {desc.device for desc in (*operands, target) if desc is not None} - {HOST}
+    if len(devices) > 1:
+        raise ValueError(f"{name}: the operands are on different devices, {' and '.join(sorted(devices))}")
+    if target is None:
+        device = devices.pop() if devices else HOST
+        like = outcome.like
+        target = contiguous(shape, step.dtype, device) if like is None else like.like(shape, step.dtype, device)
+    return Problem(tuple(steps), tuple(operands), target, asked, out is not None)
+
+
+def _resolve_step(
+    label: str, request: Request, dtype: np.dtype | None, so_far: TensorDesc | None, operands: list[TensorDesc]
+) -> tuple[Step, Outcome]:
+    """Apply the op's rule, and add the step's operands to `operands`."""
+    op = request.op
+    tensors: dict[str, TensorDesc] = {}
+    args, previous = [], None
+    for name, value in zip(operand_names(op, len(request.operands)), request.operands, strict=True):
+        if value is RESULT:
+            if so_far is None:
+                raise TypeError(f"{label}: {name} is dispatch.RESULT, which only a post-op can take")
+            tensors[name], previous = so_far, previous or name
+            args.append((name, PREVIOUS))
+        elif value is not None:
+            where = f"{label}: {name}"
+            tensors[name] = desc_of(coerce(value, where), where)
+            args.append((name, len(operands)))
+            operands.append(tensors[name])
+        elif op.defaults.get(name, 0) is not None:
+            raise TypeError(f"{label}: {name} must be a tensor or a number, got None")
+    if so_far is not None and previous is None:
+        raise TypeError(f"{label}: dispatch.RESULT must stand for one of {', '.join(op.operands)}")
+    outcome = op.rule(Arguments(label, tensors, dict(zip(op.attrs, request.attrs, strict=True)), dtype, previous))
+    for name, index in args:
+        if index != PREVIOUS and operands[index].scalar:
+            kind = outcome.compute if outcome.exact else dtypes.carrier(outcome.compute)
+            fixed = {"cond": dtypes.BOOL, "indices": dtypes.I64}.get(name, kind)
+            operands[index] = operands[index]._replace(dtype=fixed)
+    return Step(op.name, op.family, tuple(args), outcome.attrs, outcome.compute, outcome.dtype, outcome.exact), outcome
+
+
+def broadcast(first: Shape, second: Shape) -> Shape | None:
+    if first == second or not second:
+        return first
+    rank = max(len(first), len(second))
+    pairs = list(zip((1,) * (rank - len(first)) + first, (1,) * (rank - len(second)) + second, strict=True))
+    if any([a != b and a != 1 and b != 1 for a, b in pairs]):
+        return None
+    return tuple([b if a == 1 else a for a, b in pairs])
+
+
+def check_target(where: str, desc: TensorDesc, dtype: np.dtype) -> None:
+    """Whether values of `dtype` can be stored in `desc`."""
+    if desc.scalar or desc.constant:
+        raise TypeError(f"{where} must be a writable array or tensor, got a {desc.scalar or 'constant'}")
+    if not dtypes.can_store(dtype, desc.dtype):
+        raise TypeError(f"{where} has dtype {desc.dtype}, which cannot hold a result of dtype {dtype}")
+    if 0 in desc.strides and desc.size and any(n > 1 and not s for n, s in zip(desc.shape, desc.strides, strict=True)):
+        raise ValueError(f"{where} is broadcast (strides {desc.strides}), so that its elements share memory")
+
+
+def _checked_out(name: str, steps: Sequence[Step], shape: Shape, out: Any) -> TensorDesc:
+    desc = desc_of(out, f"{name}: out")
+    check_target(f"{name}: out", desc, steps[-1].dtype)
+    # As with NumPy's ufuncs, the operands of an elementwise op broadcast to `out`.
+    spreads = steps[0].family == "elementwise" and not any("channel_axis" in dict(step.attrs) for step in steps)
+    if desc.shape != shape and not (spreads and broadcast(desc.shape, shape) == desc.shape):
+        raise ValueError(f"{name}: out has shape {desc.shape}, but the result has shape {shape}")
+    return desc

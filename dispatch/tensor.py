@@ -1,0 +1,306 @@
+"""`Tensor`: blocked, on a device, or constant."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+import dispatch
+from dispatch import devices, transfers
+from dispatch.core import arrays
+from dispatch.core.desc import HOST, Shape, TensorDesc, integer, layout_order
+from dispatch.core.device import Stored
+from dispatch.core.errors import IndexOutOfRange
+from dispatch.operands import coerce, desc_of
+
+#: The widest access of a kernel on a device.
+ALIGNMENT = 16
+
+
+def _operators(op: str) -> tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any]]:
+    """The forward, reflected and in-place methods of a binary operator."""
+    return (
+        lambda self, other: getattr(dispatch, op)(self, other),
+        lambda self, other: getattr(dispatch, op)(other, self),
+        lambda self, other: getattr(dispatch, op)(self, other, out=self),
+    )
+
+
+def _logical(op: str) -> Callable[..., Any]:
+    def method(*operands: Any) -> Any:
+        if any(desc_of(coerce(value, op), op).dtype != np.bool_ for value in operands):
+            raise TypeError(f"the operators &, |, ^ and ~ take only bool tensors; call dispatch.{op} for truth values")
+        return getattr(dispatch, op)(*operands)
+
+    return method
+
+
+class Tensor(Stored):
+    """What an array cannot be: blocked, on a device, or constant. `np.asarray` gives its logical values.
+
+    Tensors come from `reorder`, `to_device`, `empty`, `constant` and `Tensor.from_physical`, and from ops on tensors.
+    """
+
+    __slots__ = ("__weakref__",)
+    # NumPy's operators then leave `array + tensor` to the methods below, which keep the work on the device.
+    __array_priority__ = 1000.0
+
+    @property
+    def shape(self) -> Shape:
+        return self.desc.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.desc.dtype
+
+    @property
+    def layout(self) -> str:
+        return self.desc.layout
+
+    @property
+    def device(self) -> str:
+        """ "cpu", or the name of an OpenCL device such as "cl0"."""
+        return self.desc.device
+
+    @property
+    def ndim(self) -> int:
+        return self.desc.ndim
+
+    @property
+    def size(self) -> int:
+        return self.desc.size
+
+    @property
+    def T(self) -> Any:
+        return dispatch.transpose(self)
+
+    def reshape(self, *shape: Any) -> Any:
+        return dispatch.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Any:
+        return dispatch.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+    def astype(self, dtype: Any) -> Any:
+        return dispatch.astype(self, dtype)
+
+    def view_as(self, desc: TensorDesc, shift: int = 0) -> "Tensor":
+        """The same memory under another description, starting `shift` elements further on."""
+        size = desc.dtype.itemsize
+        shift = shift if desc.size else 0
+        if desc.device != HOST:
+            offset = self.offset + shift
+            return Tensor(desc._replace(aligned=offset * size % ALIGNMENT == 0), self.data, offset)
+        return Tensor(desc, arrays.shifted(self.data, shift, desc))
+
+    def _on_host(self) -> tuple[np.ndarray, TensorDesc]:
+        if self.device == HOST:
+            return self.data, self.desc
+        source = self if self.desc.dense else dispatch.astype(self, self.dtype, impl="opencl")
+        desc = source.desc._replace(device=HOST, aligned=True)
+        data = arrays.allocator(desc)()
+        transfers.copier(source.desc, desc)(source, data)
+        return data, desc
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        viewable = self.device == HOST and not self.desc.blocking
+        if copy is False and not viewable:
+            raise ValueError(f"a tensor in layout {self.layout} on {self.device} becomes an array only by a copy")
+        values = arrays.unpack(*self._on_host())
+        # A blocked tensor could be viewed for some shapes only, and writing to the array must not depend on that.
+        return np.array(values, dtype, copy=True if self.device == HOST and not viewable else copy if viewable else None)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return np.asarray(self).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
+
+    def physical(self) -> np.ndarray:
+        """The buffer with its axes in memory order, pad lanes included: a view on the host, a copy from a device."""
+        data, desc = self._on_host()
+        if not desc.blocking:
+            return data.transpose(desc.order)
+        axis = desc.channel_axis
+        order = [place + (place > axis) for place in layout_order(desc.blocking, desc.ndim, axis)]
+        return data.transpose(*order, axis + 1).reshape(physical_shape(desc))
+
+    @staticmethod
+    def from_physical(buffer: Any, layout: str, shape: Sequence[int], *, channel_axis: int = 1) -> Any:
+        """Wrap a contiguous array or `pyopencl.array.Array` that holds `shape` in `layout`, without a copy."""
+        on_device = type(buffer).__module__.startswith("pyopencl")
+        if not on_device:
+            buffer = np.asarray(coerce(buffer, "from_physical: buffer"))
+        desc = TensorDesc(shape, buffer.dtype, layout, channel_axis=channel_axis)
+        expected = physical_shape(desc) if desc.blocking else tuple(
+            desc.shape[axis] for axis in layout_order(layout, desc.ndim, channel_axis % max(desc.ndim, 1))
+        )
+        if tuple(buffer.shape) not in (expected, (desc.padded().size,)):
+            raise ValueError(
+                f"from_physical: shape {desc.shape} in layout {layout} needs a buffer of shape {expected}, "
+                f"or flat; got {buffer.shape}"
+            )
+        if not buffer.flags.c_contiguous or not buffer.dtype.isnative:
+            raise ValueError("from_physical: buffer must be C-contiguous and in native byte order")
+        if not on_device:
+            return Tensor(desc, arrays.shifted(buffer, 0, desc)) if desc.blocking else arrays.shifted(buffer, 0, desc)
+        from dispatch.impls.opencl import discovery
+
+        device, memory, offset = discovery.adopt(buffer)
+        desc = desc._replace(device=device.name)
+        return Tensor(desc, memory).view_as(desc, offset)
+
+    def __getitem__(self, key: Any) -> "Tensor":
+        desc = self.desc
+        items = list(key) if type(key) is tuple else [key]
+        spare = desc.ndim - sum([item is not None and item is not Ellipsis for item in items])
+        dots = [place for place, item in enumerate(items) if item is Ellipsis]
+        if spare < 0 or len(dots) > 1:
+            raise IndexError(f"{key!r} has too many indices for a tensor of shape {desc.shape}")
+        at = dots[0] if dots else len(items)
+        items[at : at + 1] = [slice(None)] * spare
+        shape, strides, shift, axis = [], [], 0, 0
+        for item in items:
+            if item is None:
+                shape.append(1)
+                strides.append(0)
+                continue
+            size, stride = desc.shape[axis], desc.strides[axis]
+            if type(item) is slice:
+                picked = range(size)[item]
+                shape.append(len(picked))
+                strides.append(stride * picked.step)
+                shift += stride * picked.start
+            else:
+                index = integer(item, "a tensor's index, if not a slice (dispatch.take takes arrays),")
+                if not -size <= index < size:
+                    raise IndexOutOfRange(f"index {index} is out of range for axis {axis} of size {size}")
+                shift += stride * (index % size)
+            axis += 1
+        if desc.blocking:
+            whole = range(desc.shape[desc.channel_axis])
+            if any(type(item) is not slice for item in items) or whole[items[desc.channel_axis]] != whole:
+                raise IndexError(f"a view of a tensor in layout {desc.blocking} keeps every axis, and all channels")
+        return self.view_as(desc._replace(shape=tuple(shape), strides=tuple(strides)), shift)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        dispatch.astype(value, self.dtype, out=self[key])
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a 0-d tensor has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return (self[index] for index in range(len(self)))
+
+    def item(self) -> Any:
+        return np.asarray(self).item()
+
+    def __bool__(self) -> bool:
+        return bool(np.asarray(self))
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __repr__(self) -> str:
+        kind = ", constant" if self.desc.constant else ""
+        head = f"Tensor(shape={self.shape}, dtype={self.dtype}, layout={self.layout!r}, device={self.device!r}{kind}"
+        # Showing a large device tensor would download all of it.
+        if self.device != HOST and self.size > np.get_printoptions()["threshold"]:
+            return f"{head})"
+        return f"{head},\n{np.array2string(np.asarray(self), separator=', ')})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        desc = self.desc
+        return _restore, (np.asarray(self), desc.blocking, desc.channel_axis, desc.constant, desc.device != HOST)
+
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("subtract")
+    __mul__, __rmul__, __imul__ = _operators("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("remainder")
+    __pow__, __rpow__, __ipow__ = _operators("pow")
+    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
+    __lt__, __gt__, _ = _operators("less")
+    __le__, __ge__, _ = _operators("less_equal")
+    __eq__ = _operators("equal")[0]
+    __ne__ = _operators("not_equal")[0]
+    __hash__ = None  # type: ignore[assignment]
+    __and__ = __rand__ = _logical("logical_and")
+    __or__ = __ror__ = _logical("logical_or")
+    __xor__ = __rxor__ = _logical("logical_xor")
+    __invert__ = _logical("logical_not")
+
+    def __neg__(self) -> Any:
+        return dispatch.negative(self)
+
+    def __pos__(self) -> Any:
+        return dispatch.astype(self, self.dtype)
+
+    def __abs__(self) -> Any:
+        return dispatch.abs(self)
+
+
+def physical_shape(desc: TensorDesc) -> Shape:
+    axis, block = desc.channel_axis, desc.block
+    blocks = -(-desc.shape[axis] // block)
+    sizes = [blocks if place == axis else desc.shape[place] for place in layout_order(desc.blocking, desc.ndim, axis)]
+    return (*sizes[:-1], blocks * block) if desc.blocking == "nhwc4" else (*sizes, block)
+
+
+def _restore(values: np.ndarray, blocking: str, channel_axis: int, is_constant: bool, on_device: bool) -> Any:
+    tensor = dispatch.reorder(values, blocking, channel_axis=channel_axis) if blocking else values
+    return constant(tensor) if is_constant else to_device(tensor) if on_device else tensor
+
+
+def _host_values(x: Any, where: str) -> tuple[np.ndarray, TensorDesc]:
+    if isinstance(x, Tensor):
+        return x._on_host()
+    if isinstance(x, TensorDesc):
+        raise TypeError(f"{where} is a TensorDesc, which has no values")
+    array = np.asarray(coerce(x, where))
+    desc = desc_of(array, where)
+    return array.astype(desc.dtype, copy=False), desc
+
+
+def empty(
+    shape: int | Sequence[int], dtype: Any = "float32", device: Any = None, *, layout: str = "nchw", channel_axis: int = 1
+) -> Any:
+    """An uninitialised tensor on a device (default: the best one). On "cpu", a plain layout gives an array."""
+    name = HOST if device == HOST else devices.find(device).name
+    desc = TensorDesc(shape, dtype, layout, name, channel_axis=channel_axis)
+    tensor = transfers.allocator(desc, Tensor)()
+    if not desc.blocking:
+        return tensor
+    return dispatch.astype(0, desc.dtype, out=Tensor(desc, tensor) if name == HOST else tensor)
+
+
+def to_device(x: Any, device: Any = None) -> Any:
+    """`x` on a device (default: the one that it is on, or else the best one), in the same layout. "cpu" is the host."""
+    if device is None and isinstance(x, Tensor) and x.device != HOST:
+        return x
+    name = HOST if device == HOST else devices.find(device).name
+    if isinstance(x, Tensor) and x.device == name:
+        return x
+    data, desc = _host_values(x, "to_device: x")
+    if name == HOST:
+        return Tensor(desc, data) if desc.blocking else data
+    target = desc.like(desc.shape, desc.dtype, name)
+    tensor = transfers.allocator(target, Tensor)()
+    transfers.copier(desc, target)(data, tensor)
+    return tensor
+
+
+def constant(w: Any) -> Tensor:
+    """An immutable copy of `w`, which keeps its packed and uploaded forms for every primitive that uses it."""
+    if isinstance(w, Tensor) and w.desc.constant:
+        return w
+    data, given = _host_values(w, "constant: w")
+    desc = given.like(given.shape, given.dtype, HOST)._replace(constant=True)
+    copy = np.empty(desc.padded().size, desc.dtype)
+    arrays.pack(arrays.unpack(data, given), arrays.shifted(copy, 0, desc), desc)
+    return Tensor(desc, arrays.shifted(np.asarray(arrays.ConstantMemory(copy)).view(desc.dtype), 0, desc))

@@ -1,0 +1,76 @@
+"""Values for the tensors of a problem."""
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import dispatch
+from dispatch.core import arrays, dtypes
+from dispatch.core.desc import HOST, TensorDesc
+from dispatch.tensor import Tensor
+from dispatch.text import Call
+
+#: A larger tensor repeats this many random values, a prime number of them, as drawing all would take longer than the op.
+_DISTINCT = 1_000_003
+_POSITIVE = ("log", "sqrt", "rsqrt", "pow")
+
+
+def _values(op: str, name: str, desc: TensorDesc, arguments: dict[str, Any], seed: int) -> np.ndarray:
+    random, count = np.random.default_rng(seed), min(desc.size, _DISTINCT)
+    if name == "indices":
+        size = arguments["x"].shape[arguments.get("axis", 0)]
+        values: Any = random.integers(-size * (desc.dtype.kind == "i"), max(size, 1), count)
+    elif not dtypes.is_float(desc.dtype):
+        low = 0 if desc.dtype.kind != "i" or op == "pow" else -9
+        values = random.integers(low, 2 if desc.dtype.kind == "b" else 10, count)
+    else:
+        values = random.standard_normal(count, np.float32 if desc.dtype.itemsize <= 4 else np.float64)
+        if name == "var" or op in _POSITIVE:
+            values = np.abs(values) + 0.25
+        elif op == "prod":
+            values = 1 + values / 1024
+    return np.resize(values.astype(desc.dtype), desc.shape)
+
+
+def tensor(values: np.ndarray, desc: TensorDesc) -> Any:
+    """`values` in memory that is laid out as `desc` says, and on its device."""
+    if desc.dense and desc.aligned:
+        memory, start = np.empty(desc.padded().size, desc.dtype), 0
+    else:
+        low, high = desc.extent
+        step = max(16 // desc.dtype.itemsize, 1)
+        start = -(low // step) * step + (not desc.aligned)
+        memory = np.zeros(start + high, desc.dtype)
+    data = arrays.shifted(memory, start, desc)
+    arrays.pack(values, data, desc)
+    if desc.device == HOST and not desc.constant:
+        return Tensor(desc, data) if desc.blocking else data
+    whole = dispatch.constant(memory) if desc.constant else dispatch.to_device(memory, desc.device)
+    return whole.view_as(desc._replace(device=whole.device), start)
+
+
+def mapped(arguments: Any, function: Callable[[str, str, Any], Any], op: str) -> Any:
+    """The arguments with `function(op, name, value)` for each value, in post-ops and lists too."""
+    result = {}
+    for name, value in arguments.items():
+        if name == "post":
+            result[name] = [(step, mapped(fields, function, step)) for step, fields in value]
+        else:
+            result[name] = [function(op, name, item) for item in value] if name == "tensors" else function(op, name, value)
+    return result
+
+
+def filled(call: Call, seed: int = 0) -> dict[str, Any]:
+    """The call's arguments with random tensors that suit the op. The same seed gives the same values."""
+    count = 0
+
+    def fill(op: str, name: str, value: Any) -> Any:
+        nonlocal count
+        if not isinstance(value, TensorDesc):
+            return value
+        count += 1
+        return tensor(_values(op, name, value, call.arguments, zlib.crc32(f"{seed} {count}".encode())), value)
+
+    return mapped(call.arguments, fill, call.op)

@@ -1,0 +1,110 @@
+"""Reading a problem's one-line form. Every name in it is looked up in a table, and nothing is evaluated."""
+
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import dispatch
+from dispatch.core.desc import HOST, LAYOUTS, TensorDesc
+from dispatch.core.dtypes import real_dtype
+from dispatch.core.errors import FormatError
+from dispatch.core.notation import SHORT_NAMES
+from dispatch.definition import Op, find_op, unknown
+from dispatch.resolve import RESULT
+
+MAX_TEXT = 1 << 18
+
+_INTEGERS = re.compile(r"(-?[0-9]{1,19},)*(-?[0-9]{1,19})?|,")
+_FLOAT = re.compile(r"-?([0-9]{1,40}\.?[0-9]{0,40}|\.[0-9]{1,40})(e[-+]?[0-9]{1,3})?|-?inf")
+#: A scalar's value is no part of a problem. These stand in where the text gives only its kind.
+_WORDS = {"true": True, "false": False, "bool": True, "int": 2, "float": 0.5, "result": RESULT}
+_DTYPES = {short: name for name, short in SHORT_NAMES.items() if name != "float8"}
+
+
+class Call(NamedTuple):
+    """An op's name and keyword arguments, with a `TensorDesc` for each tensor."""
+
+    op: str
+    arguments: dict[str, Any]
+
+    def describe(self, impl: str | None = None) -> "dispatch.Descriptor":
+        return dispatch.describe(self.op, **self.arguments, impl=impl)
+
+
+def _dtype(word: str) -> np.dtype:
+    name = _DTYPES.get(word, word)
+    if name not in np.sctypeDict:
+        raise unknown("dtype", word, [*_DTYPES, "bool"])
+    return real_dtype(np.sctypeDict[name], f"{word!r}")
+
+
+def _integers(word: str) -> Any:
+    if not word or not _INTEGERS.fullmatch(word):
+        raise ValueError(f"expected integers, got {word[:40]!r}")
+    return tuple(int(part) for part in word.split(",") if part) if "," in word else int(word)
+
+
+def _tensor(word: str) -> TensorDesc:
+    word, at, device = word.partition("@")
+    dtype, shape, *flags = word.split(":")
+    options: dict[str, Any] = {"device": ("opencl" if device == "device" else device) if at else HOST}
+    for flag in flags:
+        if flag in LAYOUTS:
+            options["layout"] = flag
+        elif flag == "const":
+            options["constant"] = True
+        elif flag[:1] in ("s", "c"):
+            options["strides" if flag[0] == "s" else "channel_axis"] = _integers(flag[1:])
+        elif flag != "unaligned":
+            raise unknown("layout", flag, LAYOUTS)
+    desc = TensorDesc(() if shape == "0d" else _integers(shape.replace("x", ",")), _dtype(dtype), **options)
+    return desc._replace(aligned="unaligned" not in flags)
+
+
+def _value(op: Op, key: str, word: str) -> Any:
+    if key == "dtype":
+        return _dtype(word)
+    if key in op.attrs:
+        return _integers(word) if not word[:1].isalpha() else {"true": True, "false": False}.get(word, word)
+    if ":" in word:
+        return _tensor(word)
+    if word in _WORDS:
+        return _WORDS[word]
+    if not _FLOAT.fullmatch(word):
+        raise ValueError(f"expected a tensor such as f32:2x3, or a number; got {word[:40]!r}")
+    return int(word) if word.lstrip("-").isdecimal() else float(word)
+
+
+def parse(text: str) -> Call:
+    """Check the syntax and the names. `Call.describe` validates the rest."""
+    if len(text) > MAX_TEXT:
+        raise FormatError(f"a problem's text has {len(text):,} characters; the limit is {MAX_TEXT:,}")
+    name, *words = text.split() or [""]
+    word = name
+    try:
+        op = main = find_op(name)
+        arguments: dict[str, Any] = {}
+        fields = arguments
+        for word in words:
+            key, equals, value = word.partition("=")
+            known = (*op.operands, *op.attrs, "post", "out", *["dtype"] * (fields is arguments))
+            if not equals or key not in known:
+                raise ValueError(f"{op.name} takes key=value words with the keys {', '.join(known)}")
+            target = arguments if key == "out" else fields
+            if key == "post":
+                op, fields = find_op(value, "post-op"), {}
+                arguments.setdefault("post", []).append((op.name, fields))
+            elif key == "tensors":
+                fields.setdefault(key, []).append(_value(op, key, value))
+            elif key in target:
+                raise ValueError(f"{key} is given twice")
+            else:
+                target[key] = _value(op, key, value)
+    except (TypeError, ValueError) as error:
+        raise FormatError(f"cannot read {word[:80]!r} in a problem: {error}") from None
+    if missing := [key for key in (*main.operands, *main.attrs) if key not in arguments and key not in main.defaults]:
+        raise FormatError(f"a {main.name} problem needs {' and '.join(f'{key}=' for key in missing)}")
+    if main.name == "batch_norm":
+        arguments = {"mean": None, "var": None} | arguments
+    return Call(main.name, arguments)

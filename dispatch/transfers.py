@@ -1,0 +1,115 @@
+"""Allocating tensors, and moving them between the host and a device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from dispatch import devices
+from dispatch.core import arrays
+from dispatch.core.desc import HOST, TensorDesc
+from dispatch.core.device import STAGED_BYTES, DeviceFacts, Stored
+from dispatch.core.implementation import Kernel, Terms
+
+
+class Borrowed(Stored):
+    """A host array that a device works on in place."""
+
+    __slots__ = ("array", "written")
+    array: np.ndarray
+    written: bool
+
+
+def allocator(desc: TensorDesc, kind: type[Stored] = Stored) -> Callable[[], Any]:
+    """A function that gives a dense tensor as a kernel takes it."""
+    if desc.device == HOST:
+        return arrays.allocator(desc)
+    allocate, nbytes = devices.find(desc.device).allocate, desc.nbytes
+    return lambda: kind(desc, allocate(nbytes))
+
+
+def _in_memory_order(data: np.ndarray, like: TensorDesc) -> np.ndarray:
+    """A host tensor with its axes in the order of the dense tensor `like`: contiguous, if it is dense itself."""
+    return data.transpose(like.padded().order)
+
+
+def upload(array: np.ndarray, target: Stored) -> Stored:
+    devices.find(target.desc.device).write(target, np.ascontiguousarray(array))
+    return target
+
+
+def uploader(index: int, source: TensorDesc, target: TensorDesc) -> Callable[[list[Any]], Stored]:
+    """A function that gives a call's host tensor `index` on the device."""
+    allocate = allocator(target)
+
+    def provide(tensors: list[Any]) -> Stored:
+        array = _in_memory_order(tensors[index], target)
+        if source.constant:
+            return arrays.form_of(tensors[index], target, lambda: upload(array, allocate()))
+        return _borrow(array, target, tensors, written=False) or upload(array, allocate())
+
+    return provide
+
+
+def receiver(index: int, source: TensorDesc) -> Callable[[list[Any]], Stored]:
+    """A function that gives the device tensor from which a call's host tensor `index` will be filled."""
+    allocate = allocator(source)
+
+    def provide(tensors: list[Any]) -> Stored:
+        array = _in_memory_order(tensors[index], source)
+        return _borrow(array, source, tensors, written=True) or allocate()
+
+    return provide
+
+
+def _borrow(array: np.ndarray, desc: TensorDesc, others: list[Any], written: bool) -> Borrowed | None:
+    # OpenCL leaves two buffers over the same host memory undefined.
+    if any(type(other) is Borrowed and np.may_share_memory(other.array, array) for other in others):
+        return None
+    memory = devices.find(desc.device).borrow(array)
+    if memory is None:
+        return None
+    borrowed = Borrowed(desc, memory)
+    borrowed.array, borrowed.written = array, written
+    return borrowed
+
+
+def release(tensor: Any) -> None:
+    if type(tensor) is Borrowed:
+        devices.find(tensor.desc.device).give_back(tensor.data, tensor.written)
+
+
+def copier(source: TensorDesc, target: TensorDesc) -> Kernel:
+    """A kernel that copies between a host tensor and a dense device tensor of the same layout."""
+    if source.device == HOST:
+        return lambda array, stored: upload(_in_memory_order(array, target), stored)
+    read = devices.find(source.device).read
+
+    def download(stored: Stored, data: np.ndarray) -> None:
+        if type(stored) is Borrowed:
+            return
+        array = _in_memory_order(data, source)
+        landing = array if array.flags.c_contiguous else np.empty(array.shape, array.dtype)
+        read(stored, landing)
+        if landing is not array:
+            np.copyto(array, landing)
+
+    return download
+
+
+def terms(source: TensorDesc, target: TensorDesc, facts: DeviceFacts, given: bool) -> Terms:
+    """The work of one transfer. `given` says that its host tensor is the caller's own."""
+    on_host = source if source.device == HOST else target
+    if source.constant:
+        return {}
+    if given and facts.shares_memory and on_host.dense:
+        return {"borrowed arrays": 1}
+    way = "up" if source.device == HOST else "down"
+    staged = on_host.nbytes if on_host.nbytes >= STAGED_BYTES else 0
+    return {
+        f"{way}loads": 1,
+        f"bytes {way}": on_host.nbytes - staged,
+        f"staged {way}loads": bool(staged),
+        f"bytes {way}, staged": staged,
+        "elements gathered": 0 if on_host.dense else on_host.size,
+    }

@@ -1,0 +1,1 @@
+"""The cost model, and the tools that measure, fit and judge it."""

@@ -1,0 +1,224 @@
+"""Measuring this machine: `bench`, `calibrate`, `replay` and `warm`."""
+
+import itertools
+import os
+import random
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+import dispatch
+from dispatch import devices, explain, registry, text
+from dispatch.core import files
+from dispatch.core.errors import AllocationError, FormatError, Unimplemented
+from dispatch.descriptor import Candidate, Descriptor
+from dispatch.heuristics import fitting, measuring, onednn, perflog, workloads
+from dispatch.heuristics.perflog import Log, Record, Writer
+from dispatch.testing import cases, comparing
+
+#: A default calibration: its problems, and the most time that it spends on timing them.
+PROBLEMS, SECONDS = 900, 150.0
+SEED = 0
+
+FilePath = str | os.PathLike[str]
+
+
+@dataclass
+class Measured:
+    """One problem's row of `bench`."""
+
+    problem: str
+    choice: str | None
+    #: For each candidate: impl, predicted, measured, and reason (why it was not timed) or error (how it was wrong).
+    candidates: list[dict[str, Any]]
+    title: str = ""
+
+
+@dataclass
+class Replayed:
+    problems: int = 0
+    #: What was passed over, by reason.
+    skipped: Counter[str] = field(default_factory=Counter)
+    #: For a log of oneDNN, the numbers of the lines that were passed over, by reason.
+    lines: dict[str, list[int]] = field(default_factory=dict)
+    interrupted: bool = False
+
+
+def _progress(items: Iterable[Any], total: int, shown: bool | None, title: str) -> Any:
+    return tqdm(items, title, total, unit=" problems", leave=False, disable=None if shown is None else not shown, file=sys.stderr)
+
+
+def _calls(call: text.Call, candidates: Sequence[Candidate]) -> dict[str, Any]:
+    function, arguments = getattr(dispatch, call.op), cases.filled(call)
+    return {candidate.impl: partial(function, **arguments, impl=candidate.impl) for candidate in candidates}
+
+
+def _places() -> list[str]:
+    """Operands live on the host, and on the default device if that is a GPU."""
+    device = devices.default()
+    return ["", "@device"] if not isinstance(device, str) and device.facts.kind == "gpu" else [""]
+
+
+def tour() -> dict[str, str]:
+    return {f"{title}{', on the device' * bool(place)}": form.format(place) for place in _places() for title, form in workloads.TOUR.items()}
+
+
+def bench(problems: str | Sequence[str] = ()) -> Iterator[Measured]:
+    """Check each candidate of each problem against the reference, and time it. The default is a tour of real layers."""
+    named = [("", problem) for problem in ([problems] if isinstance(problems, str) else problems)] or list(tour().items())
+    for title, call in [(title, text.parse(problem)) for title, problem in named]:
+        descriptor = call.describe()
+        calls = _calls(call, measuring.runnable(descriptor))
+        errors = comparing.compare(call, list(calls))
+        times = measuring.race({name: run for name, run in calls.items() if name not in errors})
+        rows = [
+            {
+                "impl": c.impl,
+                "predicted": c.seconds,
+                "measured": times.get(c.impl),
+                "reason": c.reason or (None if c.impl in calls else c.only_if_forced),
+                "error": errors.get(c.impl),
+            }
+            for c in descriptor.candidates
+        ]
+        yield Measured(str(descriptor.problem), explain.winner(descriptor), rows, title)
+
+
+def _measure(descriptor: Descriptor, calls: dict[str, Any], writer: Writer) -> list[tuple[Record, float]]:
+    times = measuring.race(calls)
+    records = [(Record.of(descriptor, c), times[c.impl]) for c in descriptor.candidates if c.impl in times]
+    for record, seconds in records:
+        writer.write(record.opening(), seconds)
+    return records
+
+
+def _calibration_problems(ops: Sequence[str]) -> Iterator[str]:
+    """With implementations of users registered, every other problem is for one of their ops."""
+    general, source = workloads.drawn(SEED, _places()), random.Random(SEED)
+    special = itertools.cycle(ops or sorted({op for impl in registry.registered() for op in impl.ops}) or [""])
+    for op in special:
+        if op:
+            yield workloads.for_op(op, source, round(workloads.SMALLEST * 100_000 ** source.random()))
+        if not ops:
+            yield next(general)
+
+
+def _worth_timing(descriptor: Descriptor, number: int) -> list[Candidate]:
+    """Candidates that stand no chance are still timed now and then, as the model may be wrong about them."""
+    candidates = measuring.runnable(descriptor)
+    if number % 5:
+        # OpenCL on the host's own cores is slow to compile for, and seldom wins.
+        candidates = [c for c in candidates if not (c.implementation.device and c.implementation.device.facts.kind == "cpu")]
+        return measuring.plausible(candidates, 5, 0.002)
+    return measuring.plausible(candidates, 5, 0.05)
+
+
+def calibrate(
+    output: FilePath | None = None,
+    *,
+    budget: float | None = None,
+    ops: Sequence[str] = (),
+    log: FilePath | None = None,
+    progress: bool | None = None,
+) -> fitting.Fit:
+    """Time the candidates of a fixed draw of problems, fit a model, and write it to `output` or install it.
+
+    `budget` limits the seconds spent before the fit, compiling included. `ops` narrows the problems to those ops.
+    Timings are appended to `log` as they are made (default: a new calibration.jsonl in the user's data folder).
+    After Ctrl-C, those so far are fitted.
+    """
+    if budget is not None and not budget > 0:
+        raise ValueError(f"calibrate: budget must be a positive number of seconds, got {budget}")
+    names = [dispatch.definition.find_op(op).name for op in ([ops] if isinstance(ops, str) else ops)]
+    fitting.check_output(output)
+    if log is None:
+        files.data_folder().mkdir(parents=True, exist_ok=True)
+        log = files.data_folder() / "calibration.jsonl"
+        if log.exists():
+            log.replace(log.with_name("calibration.previous.jsonl"))
+    start, timing_seconds, found, interrupted = time.monotonic(), 0.0, Log(), False
+    total = 60 * len(names) or PROBLEMS * len(_places())
+    problems = itertools.islice(_calibration_problems(names), total)
+    with closing(Writer(log)) as writer, _progress(problems, total, progress, "calibrating") as bar:
+        try:
+            for number, problem in enumerate(bar):
+                if found.lines and (time.monotonic() - start > budget if budget else timing_seconds > SECONDS):
+                    break
+                call = text.parse(problem)
+                descriptor = call.describe()
+                try:
+                    calls = _calls(call, _worth_timing(descriptor, number))
+                    for run in calls.values():
+                        run()
+                    began = time.monotonic()
+                    for record, seconds in _measure(descriptor, calls, writer):
+                        found.timing(record).add(seconds)
+                        found.lines += 1
+                    timing_seconds += time.monotonic() - began
+                except MemoryError:
+                    continue
+        except KeyboardInterrupt:
+            if not found.lines:
+                raise
+            interrupted = True
+    result = fitting.deliver(fitting.fit_log(found), output)
+    result.interrupted = interrupted
+    return result
+
+
+def _problems_in(log: Path, result: Replayed) -> list[str]:
+    if not onednn.is_verbose_log(log):
+        return list(perflog.read(log).problems)
+    problems, result.lines = onednn.read(log)
+    result.skipped.update({reason: len(numbers) for reason, numbers in result.lines.items()})
+    return problems
+
+
+def _each(problems: Sequence[str], result: Replayed, action: Any, progress: bool | None, title: str) -> Replayed:
+    try:
+        with _progress(problems, len(problems), progress, title) as bar:
+            for problem in bar:
+                try:
+                    call = text.parse(problem)
+                    action(call, call.describe())
+                    result.problems += 1
+                except Unimplemented as error:
+                    result.skipped[min(error.reasons.values())] += 1
+                except (FormatError, AllocationError, MemoryError, ValueError, TypeError) as error:
+                    result.skipped[str(error)] += 1
+    except KeyboardInterrupt:
+        result.interrupted = True
+    return result
+
+
+def replay(log: FilePath, output: FilePath, *, progress: bool | None = None) -> Replayed:
+    """Time every candidate on the problems of a perf log or a oneDNN verbose log, and append the timings to `output`."""
+    result = Replayed()
+    problems = _problems_in(Path(log), result)
+    with closing(Writer(output)) as writer:
+
+        def measure(call: text.Call, descriptor: Descriptor) -> None:
+            _measure(descriptor, _calls(call, measuring.runnable(descriptor)), writer)
+
+        return _each(problems, result, measure, progress, "replaying")
+
+
+def warm(log: FilePath | None = None, *, progress: bool | None = None) -> Replayed:
+    """Compile the kernels that are chosen for the problems of a log (default: those of `bench`)."""
+    result = Replayed()
+
+    def build(call: text.Call, descriptor: Descriptor) -> None:
+        descriptor.create()
+        if descriptor.choice.implementation.device:
+            # Some drivers compile the last part of a kernel at its first launch.
+            _calls(call, [descriptor.choice])[descriptor.impl]()
+
+    return _each(list(tour().values()) if log is None else _problems_in(Path(log), result), result, build, progress, "compiling")

@@ -1,0 +1,141 @@
+"""Problems to measure: a tour of real layers, and an endless seeded draw that covers every op family."""
+
+import math
+import random
+from collections.abc import Callable, Iterator, Sequence
+
+TOUR = {
+    "Stable Diffusion: add + group norm + silu": (
+        "group_norm x=f32:2x320x64x64{0} groups=32 weight=f32:320{0} bias=f32:320{0} add=f32:2x320{0} post=silu"
+    ),
+    "the same, float16 and channels last": (
+        "group_norm x=f16:2x320x64x64:nhwc{0} groups=32 weight=f32:320{0} bias=f32:320{0} add=f16:2x320{0} post=silu"
+    ),
+    "ResNet: batch norm + relu": (
+        "batch_norm x=f32:1x64x112x112{0} mean=f32:64{0} var=f32:64{0} weight=f32:64{0} bias=f32:64{0} post=relu"
+    ),
+    "ResNet: pooling mean": "mean x=f32:8x2048x7x7{0} axis=2,3",
+    "BERT: layer norm of one token": "layer_norm x=f32:1x768{0} weight=f32:768{0} bias=f32:768{0}",
+}
+
+SMALLEST, LARGEST = 100, 50_000_000
+
+
+def _text(sizes: Sequence[int]) -> str:
+    return "x".join(map(str, sizes))
+
+
+class Draw:
+    """One random problem of about `size` elements. Each method gives one of a family."""
+
+    def __init__(self, source: random.Random, size: int, place: str) -> None:
+        self.random, self.size, self.place = source, size, place
+        self.dtype = source.choices(["f32", "f16", "bf16", "f64"], [12, 5, 1, 1])[0]
+        self.pick = source.choice
+
+    def between(self, low: float, high: float) -> int:
+        return max(1, round(math.exp(self.random.uniform(math.log(low), math.log(max(low, high))))))
+
+    def round(self, n: int) -> int:
+        """Most sizes in real networks are multiples of 8."""
+        return -(-n // 8) * 8 if n > 12 and self.random.random() < 0.75 else n
+
+    def tensor(self, sizes: Sequence[int], layout: str = "nchw", dtype: str | None = None) -> str:
+        return f"{dtype or self.dtype}:{_text(sizes)}{'' if layout == 'nchw' else ':' + layout}{self.place}"
+
+    def matrix(self) -> tuple[int, int]:
+        columns = self.round(self.between(2, min(self.size, 200_000)))
+        return self.round(max(1, self.size // columns)), columns
+
+    def image(self, multiple: int = 1) -> tuple[tuple[int, int, int, int], str]:
+        channels = multiple * self.round(self.between(3 / multiple, min(self.size / 4, 2048) / multiple))
+        batch = self.between(1, min(32, self.size / channels / 16))
+        side = max(1, math.isqrt(self.size // (channels * batch)))
+        return (batch, channels, side, self.round(side)), self.random.choices(["nchw", "nhwc", "nc4hw4"], [5, 4, 1])[0]
+
+    def unary(self) -> str:
+        return f"{self.pick(['relu', 'gelu', 'silu', 'exp', 'tanh', 'log', 'sqrt'])} x={self.tensor(self.matrix())}"
+
+    def binary(self) -> str:
+        (rows, columns), op = self.matrix(), self.pick(["add", "multiply", "less", "floor_divide", "add"])
+        dtype = self.pick([self.dtype] * 4 + ["i32", "u8"])
+        other = self.pick([self.tensor(shape, dtype=dtype) for shape in [(rows, columns), (columns,), (rows, 1)]] + ["int"])
+        post = " post=gelu" if op == "multiply" and dtype == "f32" else ""
+        return f"{op} a={self.tensor((rows, columns), dtype=dtype)} b={other}{post}"
+
+    def channel_norm(self) -> str:
+        op, groups = self.pick(["batch_norm", "batch_norm", "group_norm", "group_norm", "instance_norm"]), self.pick([2, 8, 32])
+        shape, layout = self.image(groups if op == "group_norm" else 1)
+        each = self.tensor(shape[1:2], dtype="f32")
+        text = f"{op} x={self.tensor(shape, layout)} weight={each} bias={each}"
+        if op == "group_norm":
+            return f"{text} groups={groups} post=silu"
+        return f"{text} mean={each} var={each} post=relu" if op == "batch_norm" and self.random.random() < 0.6 else text
+
+    def axis_norm(self) -> str:
+        shape = self.matrix()
+        x, weight = self.tensor(shape), self.tensor(shape[1:])
+        return self.pick([f"layer_norm x={x} weight={weight} bias={weight}", f"rms_norm x={x} weight={weight} residual={x}"])
+
+    def softmax(self) -> str:
+        if self.random.random() < 0.3:
+            return f"softmax x={self.tensor(*self.image())} axis=1"
+        return f"{self.pick(['softmax', 'softmax', 'log_softmax'])} x={self.tensor(self.matrix())} axis={self.pick([1, 1, 1, 0])}"
+
+    def reduction(self) -> str:
+        op = self.pick(["sum", "mean", "max", "var", "argmax"])
+        if op == "mean":
+            return f"mean x={self.tensor(*self.image())} axis={self.pick(['2,3', '2,3', '1'])}"
+        return f"{op} x={self.tensor(self.matrix())} axis={self.pick(['0', '1', '0,1'])}"
+
+    def movement(self) -> str:
+        (shape, layout), (rows, columns), kind = self.image(), self.matrix(), self.random.random()
+        if kind < 0.5:
+            target = self.pick([name for name in ("nchw", "nhwc", "nc4hw4") if name != layout])
+            return f"reorder x={self.tensor(shape, layout)} layout={target}{self.pick(['', '', ' dtype=f16'])}"
+        half = self.tensor((rows, -(-columns // 2)))
+        return self.pick(
+            [
+                f"transpose x={self.tensor((rows, columns))} dtype=f32",
+                f"concatenate tensors={half} tensors={half} axis=1",
+                f"take x={self.tensor((rows, columns))} indices={self.tensor((rows,), dtype='i64')}",
+            ]
+        )
+
+
+FAMILIES: dict[str, Callable[[Draw], str]] = {
+    function.__name__: function
+    for function in (Draw.unary, Draw.binary, Draw.channel_norm, Draw.axis_norm, Draw.softmax, Draw.reduction, Draw.movement)
+}
+
+
+def drawn(seed: int, places: Sequence[str] = ("",), largest: int = LARGEST, families: Sequence[str] = ()) -> Iterator[str]:
+    """Families take turns, and sizes are spread evenly over their logarithms in any stretch of the sequence."""
+    source, names = random.Random(seed), list(families or FAMILIES)
+    position = source.random()
+    while True:
+        for name in names:
+            for place in places:
+                position = (position + (math.sqrt(5) - 1) / 2) % 1
+                yield FAMILIES[name](Draw(source, round(SMALLEST * (largest / SMALLEST) ** position), place))
+
+
+def for_op(op: str, source: random.Random, size: int) -> str:
+    """A float32 problem of any one op, for calibrating implementations that users register."""
+    from dispatch.definition import OPS
+
+    draw, definition = Draw(source, size, ""), OPS[op]
+    draw.dtype = "f32"
+    if definition.family in ("elementwise", "reduction", "softmax"):
+        x = draw.tensor(draw.matrix())
+        operands = " ".join(f"{name}={x}" for name in definition.operands if name not in definition.defaults)
+        extra = {"astype": " dtype=f16", "clip": " min=float max=float"}.get(op, "")
+        return f"{op} {operands}{extra}" + (f" axis={draw.pick([0, 1, 1])}" if definition.family == "reduction" else "")
+    shape, layout = draw.image()
+    if op in ("bias_add", "prelu"):
+        return f"{op} x={draw.tensor(shape, layout)} {definition.operands[1]}={draw.tensor(shape[1:2])}"
+    if op == "reshape":
+        return f"reshape x={draw.tensor(shape, 'nhwc')} shape={shape[0]},-1 dtype=f32"
+    while not (text := draw.pick(list(FAMILIES.values()))(draw)).startswith(op + " "):
+        pass
+    return text

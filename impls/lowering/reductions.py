@@ -1,0 +1,111 @@
+"""The reductions: one launch over whole rows, or one over pieces of rows and one that merges them."""
+
+import math
+from collections.abc import Collection
+
+import numpy as np
+
+from dispatch.core.desc import Shape, dense_strides
+from dispatch.core.dtypes import F32, F64, I32, I64
+from dispatch.impls.expr import Expr, apply, cast, const, select
+from dispatch.impls.lowering import moments
+from dispatch.impls.lowering.chain import Builder, memoised, step_views
+from dispatch.impls.lowering.plan import Plan, Signature, Views
+from dispatch.impls.lowering.views import NO_MEMORY, View, constant_view, nests
+from dispatch.impls.program import Program, identity
+
+
+def fold_pieces(plan: Plan, program: Program, views: Views, reduced: Collection[int]) -> tuple[Shape, Views]:
+    """Launch a program that stores partial values for each piece of each row of the first operand.
+
+    Gives their shape, which has 1 for each reduced axis and a last axis of pieces, and their views.
+    """
+    x = plan.problem.operands[0]
+    nest = nests(x.shape, reduced, [views[0]])[0]
+    piece = plan.target.piece_length(nest)
+    shape = (*[1 if axis in reduced else size for axis, size in enumerate(x.shape)], -(-nest.length // piece))
+    order = [*x.order, x.ndim] if not nest.across_rows else [x.ndim, *x.order]
+    slots = [program.slots[slot] for slot, _ in program.stores]
+    partials: Views = {slot.name: plan.scratch(shape, slot.dtype, order) for slot in slots}
+    plan.launch(program, x.shape, views | partials, reduced, piece)
+    return shape, partials
+
+
+def _extreme(program: Program, kind: str, x: Expr, position: Expr) -> tuple[Expr, Expr]:
+    """The largest or smallest value, and the first position that holds it."""
+    best = program.stage().fold(kind, x)
+    hit = x.eq(best) | x.ne(x) if x.is_float else x.eq(best)
+    return best, program.stage().fold("min", select(hit, position, identity("min", position.dtype)))
+
+
+@memoised
+def _program(signature: Signature, role: str, position_dtype: np.dtype, fp64: bool) -> Program:
+    """`role` is "whole", "pieces" or "merge"."""
+    program = Builder(signature)
+    program.sweeps = False
+    op, dtype = program.step.op, program.working
+    # The error of a product grows with the number of its factors, however they are grouped.
+    dtype = F64 if op == "prod" and dtype == F32 and fp64 else dtype
+    if op in ("var", "std"):
+        if role == "merge":
+            found = moments.of_partials(program, dtype, lambda: None, lambda: None, centred=True)
+        else:
+            found, _ = moments.of_elements(program, program.operand("x"), None, None, centred=True)
+        if role == "pieces":
+            moments.store_partials(program, found)
+            return program
+        return program.finish(found.spread if op == "std" else found.unscaled(found.unscaled(found.variance)))
+
+    x = program.load("partial", dtype) if role == "merge" else cast(program.operand("x"), dtype)
+    if op.startswith("arg"):
+        position = program.load("position", position_dtype, "load" if role == "merge" else "index")
+        partial, value = _extreme(program, op[3:], x, position)
+    else:
+        partial = value = program.stage().fold("sum" if op == "mean" else op, x)
+    if role == "pieces":
+        program.store("partial", partial)
+        if value is not partial:
+            program.store("where", value)
+        return program
+    if op == "mean":
+        value = apply("div", value, cast(program.index("length", position_dtype), dtype))
+    return program.finish(value)
+
+
+@memoised
+def _empty_program(signature: Signature) -> Program:
+    program = Builder(signature)
+    program.lead_with_result()
+    op = program.step.op
+    return program.finish(identity(op, program.working) if op in ("sum", "prod") else const(math.nan, program.working))
+
+
+def lower(plan: Plan) -> None:
+    x, reduced = plan.problem.operands[0], plan.step.attr("axis")
+    sizes, rank = [x.shape[axis] for axis in reduced], x.ndim
+    length, outputs = math.prod(sizes), step_views(plan, 1)
+    if not length:
+        plan.launch(_empty_program(plan.signature), plan.problem.result.shape, outputs)
+        return
+    own = [axis for axis in range(rank) if axis not in reduced or plan.step.attr("keepdims")]
+    inputs: Views = {
+        0: plan.operand(0),
+        "position": View(NO_MEMORY, 0, dense_strides(sizes, range(len(sizes)))).placed(reduced, rank),
+    }
+
+    def program(role: str) -> Program:
+        return _program(plan.signature, role, I32 if length < 2**31 else I64, plan.target.fp64)
+
+    def placed(rank: int) -> Views:
+        return {name: view.placed(own, rank) for name, view in outputs.items()} | {"length": constant_view(length, rank)}
+
+    if plan.target.fuses(nests(x.shape, reduced, [inputs[0]])[0], sweeps=False):
+        plan.launch(program("whole"), x.shape, inputs | placed(rank), reduced)
+        return
+    shape, partials = fold_pieces(plan, program("pieces"), inputs, reduced)
+    if "where" in partials:
+        partials["position"] = partials["where"]
+    plan.launch(program("merge"), shape, partials | placed(rank + 1), (rank,))
+
+
+LOWERINGS = dict.fromkeys(("mean", "sum", "prod", "max", "min", "var", "std", "argmax", "argmin"), lower)

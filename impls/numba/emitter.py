@@ -1,0 +1,409 @@
+"""The bodies of the skeletons' loops, written for one program as LLVM vector code.
+
+The methods that take a builder become hooks. Values pass from one hook to another through stack cells, which LLVM
+then turns into registers.
+"""
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+
+from dispatch.core.dtypes import F32, F64
+from dispatch.impls.expr import Expr, cast, walk
+from dispatch.impls.numba import arrange, memory
+from dispatch.impls.numba.arrange import DENSE, FIXED, STRIDED, TURNED, Variant
+from dispatch.impls.numba.compiler import WORD
+from dispatch.impls.numba.memory import Access, advanced, read, write
+from dispatch.impls.numba.vectors import BIT, LANE, Evaluator, any_lane, element_type, shuffle, tile
+from dispatch.impls.program import COMBINE, Program, Stage, identity, is_fold
+
+Builder = ir.IRBuilder
+
+
+def total_dtype(fold: Expr) -> np.dtype:
+    """Short float32 sums are added up in float64, so that a long one does not drift."""
+    return F64 if fold.value == "sum" and fold.dtype == F32 else fold.dtype
+
+
+class Emitter:
+    """What both skeletons share. `stage` is None for the sweep that stores."""
+
+    #: The lanes of a value that belongs to a whole row.
+    row_lanes: int
+
+    def __init__(self, program: Program, variant: Variant) -> None:
+        self.program, self.variant = program, variant
+        self.slots = range(len(program.slots))
+        self._cells: dict[Hashable, ir.Value] = {}
+        self._varying: set[Expr] = set()
+        for node in program.nodes:
+            own = node.op in ("load", "index", "gather") and variant.varies[node.value]
+            if own or (not is_fold(node) and any(arg in self._varying for arg in node.args)):
+                self._varying.add(node)
+        self._stashed = {node for node in program.nodes if node.op == "keep" and variant.stashes}
+
+    def cell(self, builder: Builder, name: Hashable, kind: ir.Type) -> ir.Value:
+        if name not in self._cells:
+            self._cells[name] = cgutils.alloca_once(builder, kind)
+        return self._cells[name]
+
+    def get(self, builder: Builder, *name: Hashable, kind: ir.Type = WORD) -> ir.Value:
+        return builder.load(self.cell(builder, name, kind))
+
+    def put(self, builder: Builder, value: ir.Value, *name: Hashable) -> None:
+        builder.store(value, self.cell(builder, name, value.type))
+
+    def field(self, builder: Builder, slot: int, field: int) -> ir.Value:
+        return self.get(builder, "field", slot, field)
+
+    def roots(self, stage: Stage | None) -> Sequence[Expr]:
+        return self.program.stored if stage is None else stage.terms
+
+    def begin(self, builder: Builder, table: ir.Value, pointers: ir.Value, workspace: ir.Value) -> None:
+        # LLVM would otherwise unroll these loops again, which slows short rows and doubles the time to compile.
+        builder.function.attributes.add("optsize")
+
+        def entry(base: ir.Value, index: ir.Value | int) -> ir.Value:
+            return read(builder, advanced(builder, base, index, 8), WORD)
+
+        self.put(builder, table, "table")
+        self.put(builder, workspace, "workspace")
+        starts = {}
+        for slot, (_, _, use) in enumerate(self.program.slots):
+            fields = [entry(table, arrange.HEADER + slot * arrange.FIELDS + field) for field in range(arrange.FIELDS)]
+            if use != "index":
+                starts[slot] = fields[arrange.OFFSET] = builder.add(fields[arrange.OFFSET], entry(pointers, fields[0]))
+            if self.variant.modes[slot] == DENSE:
+                size = self.program.itemsizes[slot]
+                along = arrange.ROW_STRIDE if self.variant.columns else arrange.STRIDE
+                fields[along], fields[arrange.LANE_STRIDE] = WORD(size * self.variant.period), WORD(size)
+            for field, value in enumerate(fields):
+                self.put(builder, value, "field", slot, field)
+        streams = builder.icmp_unsigned("!=", entry(table, arrange.STREAMS), WORD(0))
+        for slot, _ in self.program.stores:
+            # In place, the lines are in the cache already.
+            apart = [builder.icmp_unsigned("!=", starts[slot], start) for other, start in starts.items() if other != slot]
+            for test in apart:
+                streams = builder.and_(streams, test)
+        self.put(builder, streams, "streams")
+
+    def end(self, builder: Builder) -> None:
+        with builder.if_then(self.get(builder, "streams", kind=BIT), likely=False):
+            builder.fence("seq_cst")
+
+    def _seek(self, builder: Builder, index: ir.Value, reduced: bool, source: str, target: str) -> None:
+        """Add the offsets of position `index` among the outer kept or reduced axes."""
+        table, width = self.get(builder, "table"), 8 * (1 + len(self.slots))
+        ranks = [read(builder, advanced(builder, table, n, 8), WORD) for n in (arrange.KEPT_RANK, arrange.REDUCED_RANK)]
+        axes = advanced(builder, table, arrange.HEADER + len(self.slots) * arrange.FIELDS, 8)
+        axes = advanced(builder, axes, ranks[0], width) if reduced else axes
+        for slot in self.slots:
+            self.put(builder, self.get(builder, source, slot), target, slot)
+        self.put(builder, index, "left")
+        with cgutils.for_range(builder, ranks[reduced]) as loop:
+            axis, left = advanced(builder, axes, loop.index, width), self.get(builder, "left")
+            size = read(builder, axis, WORD)
+            self.put(builder, left, "position")
+            self.put(builder, WORD(0), "left")
+            with builder.if_then(builder.icmp_unsigned(">=", left, size)):
+                self.put(builder, builder.urem(left, size), "position")
+                self.put(builder, builder.udiv(left, size), "left")
+            position = self.get(builder, "position")
+            for slot in self.slots:
+                stride = read(builder, advanced(builder, axis, 1 + slot, 8), WORD)
+                self.put(builder, advanced(builder, self.get(builder, target, slot), position, stride), target, slot)
+
+    def seek_task(self, builder: Builder, outer: ir.Value, piece: ir.Value, count: ir.Value) -> None:
+        self.put(builder, count, "count")
+        for slot in self.slots:
+            start, stride = (self.field(builder, slot, field) for field in (arrange.OFFSET, arrange.PIECE_STRIDE))
+            self.put(builder, advanced(builder, start, piece, stride), "piece", slot)
+        self._seek(builder, outer, False, "piece", "task")
+
+    def seek_row(self, builder: Builder, row: ir.Value) -> None:
+        for slot in self.slots:
+            stride = self.field(builder, slot, arrange.ROW_STRIDE)
+            self.put(builder, advanced(builder, self.get(builder, "task", slot), row, stride), "row", slot)
+
+    def seek_run(self, builder: Builder, run: ir.Value) -> None:
+        self._seek(builder, run, True, "row", "run")
+
+    def access(self, builder: Builder, slot: int, base: str, step: ir.Value | None, lanes: int, count: ir.Value) -> Access:
+        """The slot at element `step` of the "row" or "run", or with None at whatever does not change along it."""
+        raise NotImplementedError
+
+    def row_value(self, builder: Builder, node: Expr, dtype: np.dtype) -> ir.Value:
+        """The pointer to a fold's total or a parameter."""
+        raise NotImplementedError
+
+    def stash(self, builder: Builder, node: Expr, step: ir.Value) -> ir.Value:
+        raise NotImplementedError
+
+    def evaluator(
+        self,
+        builder: Builder,
+        base: str,
+        lanes: int | None = None,
+        step: ir.Value | None = None,
+        count: ir.Value | None = None,
+        stage: Stage | None = None,
+    ) -> Evaluator:
+        """For the elements from `step` on, or with None for what does not change along a run."""
+        width = lanes or self.row_lanes
+        settled = self._settled(stage) if step is not None else ()
+
+        def leaf(evaluate: Evaluator, node: Expr) -> ir.Value | None:
+            kind = ir.VectorType(element_type(node.dtype), self.row_lanes)
+            if node in settled:
+                return tile(builder, self.get(builder, "settled", node, kind=kind), width)
+            if step is not None and stage is None and node in self._stashed and node in self._varying:
+                return read(builder, self.stash(builder, node, step), evaluate.type_of(node.dtype))
+            if node.op == "param":
+                return builder.load(self.row_value(builder, node, node.dtype), align=1)
+            if node.op == "fold":
+                total = builder.load(self.row_value(builder, node, total_dtype(node)), align=1)
+                return evaluate.of(lambda value: cast(value, node.dtype), total_dtype(node), total)
+            if node.op == "count":
+                return tile(builder, builder.sitofp(self.get(builder, "count"), kind.element), width)
+            if node.op == "sample":
+                slot, place = node.value
+                position = builder.add(self.get(builder, "first step"), WORD(place))
+                last = self.get(builder, "last step")
+                position = builder.select(builder.icmp_signed("<", position, last), position, last)
+                return self.access(builder, slot, "run", position, width, None).load()
+            if node.op in ("load", "index", "gather"):
+                access = self.access(builder, node.value, base, step, width, count)
+                return access.load() if node.op == "load" else self._addressed(evaluate, node, access)
+            return None
+
+        return Evaluator(builder, width, leaf)
+
+    def _addressed(self, evaluate: Evaluator, node: Expr, access: Access) -> ir.Value:
+        """An index, which is an address itself, or a gather."""
+        builder, size = access.builder, node.dtype.itemsize
+        if node.op == "index":
+            kind, lanes = element_type(node.dtype), range(evaluate.lanes)
+            start, stride, lane_stride = (
+                tile(builder, builder.trunc(value, kind), evaluate.lanes)
+                for value in (access.address, access.stride, access.lane_stride)
+            )
+            groups = memory.constant(kind, [lane // access.period for lane in lanes])
+            places = memory.constant(kind, [lane % access.period for lane in lanes])
+            return builder.add(start, builder.add(builder.mul(groups, stride), builder.mul(places, lane_stride)))
+        offsets = evaluate(node.args[0])
+        if node.args[0] not in self._varying and access.period == 1 and not self.variant.columns:
+            moved = advanced(builder, access.address, builder.extract_element(offsets, LANE(0)), size)
+            return replace(access, address=moved).load()
+        starts = access.lane_addresses(access.count is not None)
+        moves = [builder.extract_element(offsets, LANE(lane)) for lane in range(len(starts))]
+        return access.as_value(access.from_scalars([advanced(builder, a, b, size) for a, b in zip(starts, moves, strict=True)]))
+
+    def _settled(self, stage: Stage | None) -> list[Expr]:
+        """The largest expressions of a pass that do not change along a run."""
+        def stops(node: Expr) -> bool:
+            return node not in self._varying or (stage is None and node in self._stashed)
+
+        return [node for node in walk(self.roots(stage), stops) if node not in self._varying and node.op != "const"]
+
+    def settle(self, builder: Builder, *, stage: Stage | None) -> None:
+        evaluate = self.evaluator(builder, "run")
+        for node in self._settled(stage):
+            self.put(builder, evaluate(node), "settled", node)
+
+    def mark_samples(self, builder: Builder, first: ir.Value, end: ir.Value) -> None:
+        self.put(builder, first, "first step")
+        self.put(builder, builder.sub(end, WORD(1)), "last step")
+
+    def _assign(self, builder: Builder, values: dict[Expr, Expr], base: str) -> None:
+        evaluate = self.evaluator(builder, base)
+        for param, value in [(param, evaluate(value)) for param, value in values.items()]:
+            builder.store(value, self.row_value(builder, param, param.dtype), align=1)
+
+    def open_stage(self, builder: Builder, *, stage: Stage) -> None:
+        self._assign(builder, stage.first, "run")
+
+    def reset_totals(self, builder: Builder, *, stage: Stage) -> None:
+        evaluate = self.evaluator(builder, "row")
+        for fold in stage.folds:
+            dtype = total_dtype(fold)
+            builder.store(evaluate(identity(fold.value, dtype)), self.row_value(builder, fold, dtype), align=1)
+
+    def try_again(self, builder: Builder, *, stage: Stage) -> ir.Value:
+        """Whether any row needs another pass. The parameters of those that do not stay as they are."""
+        if stage.again is None:
+            return BIT(0)
+        again = any_lane(builder, self.existing(builder, self.evaluator(builder, "row")(stage.again)))
+        with builder.if_then(again, likely=False):
+            self._assign(builder, stage.following, "row")
+        return again
+
+    def existing(self, builder: Builder, mask: ir.Value) -> ir.Value:
+        return mask
+
+    def clear(self, builder: Builder, *, stage: Stage | None, widths: Iterable[int]) -> None:
+        for lanes in widths:
+            evaluate = self.evaluator(builder, "run", lanes)
+            for fold in stage.folds if stage else ():
+                self.put(builder, evaluate(identity(fold.value, fold.dtype)), "partial", fold, lanes)
+
+    def elements(self, builder: Builder, step: ir.Value, count: ir.Value | None, stage: Stage | None, lanes: int) -> None:
+        """One vector of a pass. All its loads come before its stores, which may be in place."""
+        evaluate = self.evaluator(builder, "run", lanes, step, count, stage)
+        values = [evaluate(root) for root in self.roots(stage)]
+        if stage is None:
+            streams = self.get(builder, "streams", kind=BIT)
+            for (slot, _), value in zip(self.program.stores, values, strict=True):
+                self.access(builder, slot, "run", step, lanes, count).store(value, streams)
+            return
+        for node in self._stashed & self._varying & evaluate.values.keys():
+            write(builder, self.stash(builder, node, step), evaluate.values[node])
+        for fold, value in zip(stage.folds, values, strict=True):
+            if count is not None:
+                period = self.variant.period
+                mask = memory.first_lanes(builder, count, lanes // period, period)
+                value = builder.select(mask, value, evaluate(identity(fold.value, fold.dtype)))
+            partial = self.get(builder, "partial", fold, lanes, kind=value.type)
+            self.put(builder, evaluate.of(COMBINE[fold.value], fold.dtype, partial, value), "partial", fold, lanes)
+
+    def flush(self, builder: Builder, *, stage: Stage | None, widths: Sequence[int]) -> None:
+        """Add the partial values to the totals. `widths` starts with the widest."""
+        for fold in stage.folds if stage else ():
+
+            def combined(a: ir.Value, b: ir.Value, dtype: np.dtype = fold.dtype, kind: str = fold.value) -> ir.Value:
+                return self.evaluator(builder, "run", a.type.count).of(COMBINE[kind], dtype, a, b)
+
+            value = None
+            for lanes, narrower in zip(widths, [*widths[1:], self.row_lanes], strict=True):
+                partial = self.get(builder, "partial", fold, lanes, kind=ir.VectorType(element_type(fold.dtype), lanes))
+                value = partial if value is None else combined(value, partial)
+                while (size := value.type.count) > narrower:
+                    value = combined(shuffle(builder, value, range(size // 2)), shuffle(builder, value, range(size // 2, size)))
+            dtype = total_dtype(fold)
+            value = self.evaluator(builder, "run").of(lambda x, dtype=dtype: cast(x, dtype), fold.dtype, value)
+            total = self.row_value(builder, fold, dtype)
+            builder.store(combined(builder.load(total, align=1), value, dtype), total, align=1)
+
+    def store_row(self, builder: Builder) -> None:
+        evaluate = self.evaluator(builder, "row")
+        for slot, value in [(slot, evaluate(value)) for slot, value in self.program.stores]:
+            self.access(builder, slot, "row", None, self.row_lanes, None).store(value)
+
+
+class RowEmitter(Emitter):
+    """Lanes run along a row."""
+
+    def __init__(self, program: Program, variant: Variant) -> None:
+        super().__init__(program, variant)
+        period = self.row_lanes = variant.period
+        self.narrow = math.lcm(variant.lanes, period)
+        # Several registers at once hide the latency of a chain, until a long formula runs out of registers.
+        registers = 4 if program.operations[0] < 24 * (variant.lanes // 8 or 1) else 2
+        registers = 1 if set(variant.modes) - {DENSE, FIXED, TURNED} or "pow" in program.ops else registers
+        self.wide = self.narrow * (registers if self.narrow == variant.lanes else min(registers, 2 if period == 16 else 1))
+        self.widths = sorted({self.wide, self.narrow}, reverse=True)
+        self._turned = [slot for slot in self.slots if variant.modes[slot] == TURNED]
+
+    def access(self, builder: Builder, slot: int, base: str, step: ir.Value | None, lanes: int, count: ir.Value) -> Access:
+        dtype, mode, period = self.program.slots[slot].dtype, self.variant.modes[slot], self.variant.period
+        stride, lane_stride = (self.field(builder, slot, field) for field in (arrange.STRIDE, arrange.LANE_STRIDE))
+        address = self.get(builder, base, slot)
+        if mode == TURNED:
+            row = builder.and_(self.get(builder, "row number"), WORD(arrange.TURN_ROWS - 1))
+            address = advanced(builder, self._tile(builder, slot), row, arrange.turn_pitch(dtype.itemsize))
+            mode, stride, count = DENSE, WORD(dtype.itemsize), None
+            step = builder.sub(step, self.get(builder, "first step"))
+        address = address if step is None else advanced(builder, address, step, stride)
+        return Access(builder, dtype, STRIDED if lanes == period else mode, address, stride, lane_stride, lanes // period, period, count)
+
+    def row_value(self, builder: Builder, node: Expr, dtype: np.dtype) -> ir.Value:
+        return self.cell(builder, node, ir.VectorType(element_type(dtype), self.row_lanes))
+
+    def stash(self, builder: Builder, node: Expr, step: ir.Value) -> ir.Value:
+        place = builder.add(step, self.get(builder, "stash shift"))
+        return advanced(builder, self.get(builder, "workspace"), place, node.dtype.itemsize * self.variant.period)
+
+    def enter_row(self, builder: Builder, row: ir.Value) -> None:
+        self.put(builder, row, "row number")
+        self.seek_row(builder, row)
+
+    def enter_run(self, builder: Builder, run: ir.Value, stash_shift: ir.Value, *, stage: Stage | None) -> None:
+        self.put(builder, stash_shift, "stash shift")
+        self.seek_run(builder, run)
+        self.settle(builder, stage=stage)
+
+    def whole(self, builder: Builder, step: ir.Value, *, stage: Stage | None) -> None:
+        self.elements(builder, step, None, stage, self.wide)
+
+    def part(self, builder: Builder, step: ir.Value, count: ir.Value, *, stage: Stage | None) -> None:
+        self.elements(builder, step, count, stage, self.narrow)
+
+    def _tile(self, builder: Builder, slot: int) -> ir.Value:
+        before = self._turned[: self._turned.index(slot)]
+        offset = sum(arrange.turn_pitch(self.program.itemsizes[other]) for other in before) * arrange.TURN_ROWS
+        return builder.add(self.get(builder, "workspace"), WORD(offset))
+
+    def turn(self, builder: Builder, row: ir.Value, rows: ir.Value, step: ir.Value, steps: ir.Value) -> None:
+        """Transpose a square into each tile: from `row` of the current strip and `step` on, as far as they exist."""
+        lanes = self.variant.lanes
+        for slot in self._turned:
+            size, stride = self.program.itemsizes[slot], self.field(builder, slot, arrange.STRIDE)
+            corner = advanced(builder, advanced(builder, self.get(builder, "row", slot), row, size), step, stride)
+            columns = Access(builder, np.dtype(f"u{size}"), DENSE, corner, stride, WORD(0), lanes, count=steps)
+            target = advanced(builder, self._tile(builder, slot), row, arrange.turn_pitch(size))
+            target = advanced(builder, target, builder.sub(step, self.get(builder, "first step")), size)
+            kind = ir.VectorType(element_type(F32 if size == 4 else columns.dtype), lanes)
+            with builder.if_else(builder.icmp_signed(">=", rows, WORD(lanes)), likely=True) as (whole, edge):
+                with whole:
+                    square = [read(builder, address, kind) for address in columns.lane_addresses(partial=True)]
+                    for place, value in enumerate(memory.transposed(builder, square)):
+                        write(builder, advanced(builder, target, place, arrange.turn_pitch(size)), value)
+                with edge, cgutils.for_range(builder, rows) as loop:
+                    line = replace(columns, address=advanced(builder, corner, loop.index, size))
+                    value = line.from_scalars(line.lane_addresses(partial=True))
+                    write(builder, advanced(builder, target, loop.index, arrange.turn_pitch(size)), value)
+
+
+class ColumnEmitter(Emitter):
+    """Each lane is a row of its own, and the values of a tile of rows are kept in the workspace."""
+
+    def __init__(self, program: Program, variant: Variant) -> None:
+        super().__init__(program, variant)
+        self.row_lanes = variant.lanes * (1 if STRIDED in variant.modes or program.operations[0] > 32 else 2)
+        self._kept = [node for stage in program.stages for node in (*stage.first, *stage.folds)]
+
+    def access(self, builder: Builder, slot: int, base: str, step: ir.Value | None, lanes: int, count: ir.Value) -> Access:
+        stride = self.field(builder, slot, arrange.ROW_STRIDE)
+        address = advanced(builder, self.get(builder, base, slot), self.get(builder, "column"), stride)
+        if step is not None:
+            address = advanced(builder, address, step, self.field(builder, slot, arrange.STRIDE))
+        dtype, mode = self.program.slots[slot].dtype, self.variant.modes[slot]
+        return Access(builder, dtype, mode, address, stride, WORD(0), lanes, count=self.get(builder, "columns left"))
+
+    def row_value(self, builder: Builder, node: Expr, dtype: np.dtype) -> ir.Value:
+        start = advanced(builder, self.get(builder, "workspace"), self._kept.index(node), 8 * arrange.MAX_COLUMNS)
+        address = advanced(builder, start, self.get(builder, "column"), dtype.itemsize)
+        return builder.inttoptr(address, ir.VectorType(element_type(dtype), self.row_lanes).as_pointer())
+
+    def stash(self, builder: Builder, node: Expr, step: ir.Value) -> ir.Value:
+        start = advanced(builder, self.get(builder, "workspace"), len(self._kept), 8 * arrange.MAX_COLUMNS)
+        place = advanced(builder, self.get(builder, "stash shift"), step, self.row_lanes)
+        place = advanced(builder, place, self.get(builder, "column"), self.get(builder, "count"))
+        return advanced(builder, start, place, node.dtype.itemsize)
+
+    def existing(self, builder: Builder, mask: ir.Value) -> ir.Value:
+        return builder.and_(mask, memory.first_lanes(builder, self.get(builder, "columns left"), self.row_lanes))
+
+    def enter_run(self, builder: Builder, run: ir.Value, stash_shift: ir.Value) -> None:
+        self.put(builder, builder.mul(stash_shift, WORD(self.row_lanes)), "stash shift")
+        self.seek_run(builder, run)
+
+    def enter_column(self, builder: Builder, column: ir.Value, left: ir.Value) -> None:
+        self.put(builder, column, "column")
+        self.put(builder, left, "columns left")
+
+    def element(self, builder: Builder, step: ir.Value, *, stage: Stage | None) -> None:
+        self.elements(builder, step, None, stage, self.row_lanes)

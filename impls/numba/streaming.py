@@ -1,0 +1,160 @@
+"""The numba implementations of the memory-bound ops."""
+
+from abc import abstractmethod
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from dispatch.core import host
+from dispatch.core.implementation import Implementation, Kernel, Terms
+from dispatch.core.problem import Problem
+from dispatch.impls import lowering
+from dispatch.impls.lowering.plan import Plan
+from dispatch.impls.lowering.views import volume
+from dispatch.impls.numba import arrange
+from dispatch.impls.numba.arrange import DENSE, FIXED, STRIDED, TURNED, Arrangement
+
+#: Below this many elements a kernel ends sooner than another thread could take the GIL and give it back.
+HOLDS_GIL = 4096
+
+_TARGET = arrange.Cpu()
+
+
+class Load(NamedTuple):
+    """The work of one launch."""
+
+    tasks: int
+    nbytes: int
+    #: Amounts that divide among the threads.
+    amounts: dict[str, float]
+
+
+def load_of(arranged: Arrangement) -> Load:
+    program, variant = arranged.launch.program, arranged.variant
+    each, per_row = program.operations
+    rows = volume(arranged.outer) * arranged.rows.size
+    runs = rows * volume(arranged.runs)
+    elements = runs * arranged.run.size * variant.period
+    nbytes = shuffled = strided = 0
+    for slot, mode, size, varies in zip(program.slots, variant.modes, program.itemsizes, variant.varies, strict=True):
+        if slot.use != "index" and varies and mode != FIXED:
+            nbytes += size
+            strided += mode == STRIDED
+            shuffled += mode not in (DENSE, STRIDED)
+    pieces = -(-volume(arranged.runs) * arranged.run.size // arranged.piece)
+    passes = len(program.stages) + program.sweeps
+    if variant.columns:
+        visits, row_work = elements / (8 * variant.lanes), rows * pieces / variant.lanes
+    else:
+        visits, row_work = max(runs, rows * pieces), rows * pieces
+    amounts = {
+        "vector operations": elements * each / variant.lanes,
+        "bytes": elements * nbytes,
+        "column visits" if variant.columns else "runs": visits * passes,
+        "row operations": row_work * per_row,
+    }
+    if strided or shuffled:
+        amounts["strided elements"] = elements * strided
+        amounts["transposed elements" if TURNED in variant.modes else "shuffled elements"] = elements * shuffled
+    return Load(arranged.tasks, elements * nbytes, amounts)
+
+
+def threaded_terms(loads: Sequence[Load], threads: int) -> Terms:
+    """What the busiest thread does, and what they all share."""
+    facts = host.facts()
+    terms: dict[str, float] = {"calls": 1, "launches": len(loads)}
+
+    def add(name: str, amount: float) -> None:
+        terms[name] = terms.get(name, 0) + amount
+
+    for tasks, nbytes, amounts in loads:
+        used = min(threads, tasks)
+        share = -(-tasks // used) / tasks
+        for name, amount in amounts.items():
+            add(name, amount * share)
+        if used > 1:
+            add("parallel launches", 1)
+            add("threads woken", used - 1)
+        # A cache that holds part of the data serves about that part.
+        if (beyond := nbytes * share - facts.l2_bytes / 2) > 0:
+            add("bytes beyond L2", beyond)
+            if (beyond := nbytes - facts.l3_bytes / 2) > 0:
+                add("bytes beyond L3", beyond * share)
+                add("bytes beyond L3, all threads", beyond)
+    return terms
+
+
+def jobs_of(arrangements: Sequence[Arrangement], problem: Problem) -> list[Any]:
+    from dispatch.impls.numba import native, threads
+
+    # A result that cannot stay in the cache would only push out what could, and be read before it is overwritten.
+    streams = problem.result.nbytes > host.facts().l3_bytes / 2
+    jobs = []
+    for arranged in arrangements:
+        program, variant = arranged.launch.program, arranged.variant
+
+        def define(program: Any = program, variant: Any = variant) -> Any:
+            from dispatch.impls.numba import skeletons
+
+            return skeletons.kernel(program, variant)
+
+        kernel = native.address(f"{program.digest}{tuple(variant)}", define)
+        stores_result = arranged.launch.buffers[program.stores[-1][0]] >= 0 and TURNED not in variant.modes
+        table = arrange.table(arranged, len(problem.operands) + 1, streams and stores_result)
+        jobs.append(threads.Job(kernel, arranged.tasks, table, arranged.workspace_bytes))
+    return jobs
+
+
+class Threaded(Implementation):
+    """The same kernels on one thread, on all usable ones, or on a power of two in between."""
+
+    layouts = None
+    post_ops = None
+    in_place = True
+    #: What the name has before the threading, for families with several algorithms.
+    algorithm = ""
+
+    def __init__(self, threads: int, usable: int) -> None:
+        self.threads = threads or usable
+        threading = "serial" if threads == 1 else f"parallel{threads or ''}"
+        self.name = f"numba:{self.algorithm}{threading}"
+
+    @abstractmethod
+    def loads(self, problem: Problem) -> Sequence[Load]:
+        """The work of each launch."""
+
+    def priced_as(self, problem: Problem) -> str:
+        """With nothing to share out, a parallel variant runs just as the serial one does."""
+        shares = self.threads > 1 and any([load.tasks > 1 for load in self.loads(problem)])
+        return f"numba:{self.algorithm}{'parallel' if shares else 'serial'}"
+
+    def terms(self, problem: Problem) -> Terms:
+        return threaded_terms(self.loads(problem), self.threads)
+
+    def layouts_for(self, problem: Problem) -> Collection[str] | None:
+        return None if lowering.takes_blocked(problem) else lowering.PLAIN
+
+    def unsupported(self, problem: Problem) -> str | None:
+        if "dtype reason" not in problem.memo:
+            problem.memo["dtype reason"] = lowering.unsupported_dtype(problem)
+        return problem.memo["dtype reason"]
+
+
+class Streaming(Threaded):
+    ops = frozenset(lowering.LOWERINGS)
+
+    def _planned(self, problem: Problem) -> tuple[Plan, list[Arrangement], list[Load]]:
+        if Streaming not in problem.memo:
+            plan = lowering.lower(problem, _TARGET)
+            arrangements = [arrange.arrange(launch) for launch in plan.launches]
+            problem.memo[Streaming] = plan, arrangements, [load_of(arranged) for arranged in arrangements]
+        return problem.memo[Streaming]
+
+    def loads(self, problem: Problem) -> Sequence[Load]:
+        return self._planned(problem)[2]
+
+    def build(self, problem: Problem) -> Kernel:
+        from dispatch.impls.numba import threads
+
+        plan, arrangements, _ = self._planned(problem)
+        large = max(problem.result.size, problem.operands[0].size) > HOLDS_GIL
+        return threads.bind(jobs_of(arrangements, problem), len(problem.operands) + 1, plan.scratch_bytes, self.threads, large)

@@ -1,0 +1,227 @@
+"""How a launch runs on a device: the vector width, and how work-items and groups divide the rows."""
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dispatch.core.desc import HOST
+from dispatch.core.device import DeviceFacts
+from dispatch.core.problem import Problem
+from dispatch.impls.lowering.plan import Launch
+from dispatch.impls.lowering.views import Axis, Nest, volume
+
+# How a tensor lies along the lanes of a vector.
+DENSE = "dense"  # contiguous and aligned
+FIXED = "fixed"  # the same in every lane
+STRIDED = "strided"
+TURNED = "turned"  # contiguous and aligned along the axis of a work-item's DEPTH
+NUMBER = "number"  # one value from the host, passed as an argument
+
+VECTOR_BYTES = 16
+#: The vectors that a work-item has in flight, which is what hides the memory's latency.
+DEPTH = 4
+#: The work-items that keep one compute unit of a GPU busy.
+BUSY_ITEMS = 1024
+#: Every device takes this many bytes of kernel arguments.
+ARGUMENT_BYTES = 1024
+
+
+class Gpu(NamedTuple):
+    """The lowering's target, for one variant on one device."""
+
+    facts: DeviceFacts
+    #: The largest work-group to use.
+    group: int
+    splits: bool
+    hoists: bool = False
+
+    @property
+    def fp64(self) -> bool:
+        return self.facts.fp64
+
+    def fuses(self, nest: Nest, sweeps: bool) -> bool:
+        return not self.splits
+
+    def piece_length(self, nest: Nest) -> int:
+        """Enough pieces to fill the device twice, of whole trips, and no more: each is a partial value to merge."""
+        across = min(power_above(-(-nest.kept[-1].size // 4)), 32) if nest.across_rows and nest.kept else 0
+        groups = -(-nest.rows // (4 * across)) if across else nest.rows
+        trip = max(self.group * DEPTH // across, 8) if across else self.group * DEPTH * 8
+        pieces = max(2 * self.facts.units * BUSY_ITEMS // (self.group * groups), 1)
+        return min(-(-nest.length // (pieces * trip)) * trip, nest.length)
+
+
+class Variant(NamedTuple):
+    """With a program, all that a kernel is compiled for."""
+
+    skeleton: str
+    group: int
+    lanes: int
+    depth: int
+    modes: tuple[str, ...]
+    kept: int
+    reduced: int
+    columns: bool = False
+    held: bool = False
+    #: Whether the sizes are too many for the kernel's arguments, and come in a buffer.
+    large: bool = False
+
+
+class Arrangement(NamedTuple):
+    launch: Launch
+    variant: Variant
+    groups: int
+    #: Innermost first. The axis of the lanes counts vectors.
+    kept: list[Axis]
+    reduced: list[Axis]
+    lane_strides: tuple[int, ...]
+    piece: int
+    team: int
+    blocks: int = 1
+    tiles: int = 1
+
+
+def power_above(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+def power_below(n: int) -> int:
+    return 1 << max(n.bit_length() - 1, 0)
+
+
+class Arranger:
+    def __init__(self, launch: Launch, problem: Problem, target: Gpu) -> None:
+        self.launch, self.program, self.target = launch, launch.program, target
+        descs = (*problem.operands, problem.result)
+        self.numbers = [n >= 0 and descs[n].device == HOST for n in launch.buffers]
+        self.aligned = [n < 0 or descs[n].aligned for n in launch.buffers]
+        self.unit = Axis(1, (0,) * len(launch.buffers))
+        self.kept, self.reduced = launch.nest.kept[::-1] or [self.unit], launch.nest.reduced[::-1] or [self.unit]
+        self.group = power_below(min(target.group, target.facts.max_group))
+
+    def is_dense(self, slot: int, axis: Axis, count: int) -> bool:
+        """Whether `count` elements along `axis` are contiguous, and start on a boundary of their size."""
+        if axis.strides[slot] != 1 or axis.size % count or not self.aligned[slot]:
+            return False
+        others = [other.strides[slot] for other in (*self.kept, *self.reduced) if other is not axis]
+        start = math.gcd(self.launch.nest.offsets[slot], self.launch.piece_strides[slot], *others)
+        return start * self.program.itemsizes[slot] % min(count * self.program.itemsizes[slot], VECTOR_BYTES) == 0
+
+    def widest(self, slot: int, axis: Axis, multiple_of: int = 0) -> int:
+        """The longest vector along `axis` that suits this slot and the others that are contiguous there."""
+        slots = zip(self.program.slots, axis.strides, strict=True)
+        smallest = min([slot.dtype.itemsize for slot, stride in slots if stride == 1 and slot.use != "index"], default=4)
+        count = min(VECTOR_BYTES // smallest, 8)
+        while count > 1 and (multiple_of % count or not self.is_dense(slot, axis, count)):
+            count //= 2
+        return count
+
+    def vectorised(self, axes: list[Axis], lanes: int) -> tuple[list[Axis], tuple[int, ...], list[str]]:
+        """The axes with the first counting vectors, the strides of the lanes, and each slot's mode."""
+        along = axes[0]
+        modes = [
+            NUMBER if number else DENSE if lanes == 1 or self.is_dense(n, along, lanes) else STRIDED if stride else FIXED
+            for n, (number, stride) in enumerate(zip(self.numbers, along.strides, strict=True))
+        ]
+        vectors = Axis(along.size // lanes, tuple([stride * lanes for stride in along.strides]))
+        return [vectors, *axes[1:]], along.strides, modes
+
+    def variant(self, skeleton: str, lanes: int, depth: int, modes: Sequence[str], kept: int, **more: bool) -> Variant:
+        slots, reduced = len(modes), len(self.reduced)
+        large = 4 * (11 + 2 * slots + (kept + reduced) * (3 + slots)) + 16 * slots + 16 > ARGUMENT_BYTES
+        return Variant(skeleton, self.group, lanes, depth, tuple(modes), kept, reduced, large=large, **more)
+
+    def map(self) -> Arrangement:
+        self.group = min(self.group, 256)
+        lanes = self.widest(0, self.kept[0])
+        for slot, stride in enumerate(self.kept[0].strides):
+            if abs(stride) > 1 and self.program.slots[slot].use == "load":
+                for place, axis in enumerate(self.kept):
+                    if axis.strides[slot] == 1:
+                        return self.turn(lanes, slot, place)
+        kept, lane_strides, modes = self.vectorised(self.kept, lanes)
+        # A small map is over soonest when it is spread over the whole device.
+        vectors = volume(kept)
+        piece = self.group * min(DEPTH, -(-vectors // (self.target.facts.units * BUSY_ITEMS)))
+        variant = self.variant("map", lanes, DEPTH, modes, len(kept))
+        return Arrangement(self.launch, variant, -(-vectors // piece), kept, self.reduced, lane_strides, piece, 1)
+
+    def turn(self, lanes: int, slot: int, place: int) -> Arrangement:
+        down = self.kept.pop(place)
+        self.kept.insert(1, down)
+        self.kept += [self.unit] * (len(self.kept) < 3)
+        run = self.widest(slot, down)
+        depth = run if run > 1 else DEPTH
+        kept, lane_strides, modes = self.vectorised(self.kept, lanes)
+        for n, mode in enumerate(modes):
+            if mode != NUMBER and self.program.slots[n].use == "load" and self.is_dense(n, down, depth):
+                modes[n] = TURNED
+        across, rows = kept[0].size, -(-down.size // depth)
+        width = min(power_above(across), max(8 if lanes > 2 else 32, self.group // power_above(rows)), self.group)
+        blocks, tiles = -(-across // width), -(-rows // (self.group // width))
+        variant = self.variant("turn", lanes, depth, modes, len(kept))
+        groups = blocks * tiles * volume(kept[2:])
+        return Arrangement(self.launch, variant, groups, kept, self.reduced, lane_strides, 0, width, blocks, tiles)
+
+    def fold(self) -> Arrangement:
+        launch, facts = self.launch, self.target.facts
+        columns = launch.nest.across_rows
+        lanes = self.widest(0, self.kept[0]) if columns else self.widest(0, self.reduced[0], launch.piece)
+        shared = sum([fold.dtype.itemsize for stage in self.program.stages for fold in stage.folds])
+        if columns:
+            lanes = min(lanes, 4) if shared * lanes * self.group >= facts.local_bytes // 2 else lanes
+            shared *= lanes
+        self.group = min(self.group, power_below((facts.local_bytes - 256) // shared))
+        kept, reduced, piece = self.kept, self.reduced, launch.piece
+        if columns:
+            kept, lane_strides, modes = self.vectorised(kept, lanes)
+        else:
+            reduced, lane_strides, modes = self.vectorised(reduced, lanes)
+            piece //= lanes
+        rows, pieces = volume(kept), launch.pieces
+        team = min(power_above(-(-piece // DEPTH)), self.group)
+        if rows * pieces * team < facts.units * BUSY_ITEMS // 4:
+            team = min(power_above(piece), self.group)
+        if columns:
+            # Neighbouring work-items read a stretch of memory together, a shorter one if groups would be too few.
+            across = min(power_above(kept[0].size), 32)
+            while across * lanes > 8 and -(-rows // across) * pieces < facts.units:
+                across //= 2
+            team = min(team, max(self.group // across, 1))
+        blocks = -(-rows // (self.group // team))
+        held = piece <= team * DEPTH and (self.program.sweeps or len(self.program.stages) > 1)
+        variant = self.variant("fold", lanes, DEPTH, modes, len(kept), columns=columns, held=held)
+        return Arrangement(launch, variant, blocks * pieces, kept, reduced, lane_strides, piece, team, blocks)
+
+
+def arrange(launch: Launch, problem: Problem, target: Gpu) -> list[Arrangement]:
+    if launch.program.stages:
+        return [Arranger(launch, problem, target).fold()]
+    nest = launch.nest
+    if len(nest.kept) == 1 and (odd := nest.rows % 8) and nest.rows > 16 * target.facts.units * BUSY_ITEMS:
+        # A second launch for the last few elements costs less than all the others do without vectors.
+        (size, strides), bulk = nest.kept[0], nest.rows - odd
+        rest = tuple(offset + bulk * stride for offset, stride in zip(nest.offsets, strides, strict=True))
+        nests = [Nest(nest.offsets, [Axis(bulk, strides)], []), Nest(rest, [Axis(size - bulk, strides)], [])]
+        return [Arranger(launch._replace(nest=part), problem, target).map() for part in nests]
+    return [Arranger(launch, problem, target).map()]
+
+
+def divisor(size: int) -> tuple[int, int, int]:
+    """The fields of a Divisor in common.cl."""
+    shift = (size - 1).bit_length()
+    return size, ((1 << shift) - size << 32) // size + 1, shift
+
+
+def packed(numbers: Sequence[int]) -> bytes:
+    return struct.pack(f"{len(numbers)}I", *[number & 0xFFFFFFFF for number in numbers])
+
+
+def shape_bytes(arranged: Arrangement) -> bytes:
+    """The Shape of common.cl."""
+    numbers = [volume(arranged.kept), volume(arranged.reduced), arranged.piece, arranged.team.bit_length() - 1]
+    numbers += (*divisor(arranged.blocks), *divisor(arranged.tiles), *arranged.lane_strides, *arranged.launch.piece_strides)
+    for axis in (*arranged.kept, *arranged.reduced):
+        numbers += (*divisor(axis.size), *axis.strides)
+    return packed(numbers)

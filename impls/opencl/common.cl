@@ -1,0 +1,77 @@
+// What all kernels share. Portable OpenCL C 1.2.
+//
+// The host defines GROUP (work-items in a group), LANES (neighbouring elements that a work-item takes at once),
+// DEPTH (such vectors in flight), SLOTS (tensors), and KEPT and REDUCED (the axes that number rows and elements).
+
+// The formulas say where a product may be fused, and the two-sum depends on every other rounding.
+#pragma OPENCL FP_CONTRACT OFF
+#ifdef FP64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#endif
+
+#define EACH(name, count) _Pragma("unroll") for (int name = 0; name < (count); name++)
+#define INLINE static inline __attribute__((always_inline))
+
+INLINE float from_half(ushort bits) { return vload_half(0, (const private half *)&bits); }
+
+INLINE ushort to_half(float value) {
+    ushort bits;
+    vstore_half_rte(value, 0, (private half *)&bits);
+    return bits;
+}
+
+INLINE ulong integer_power(ulong base, ulong exponent) {
+    ulong result = 1;
+    for (; exponent; exponent >>= 1, base *= base)
+        if (exponent & 1) result *= base;
+    return result;
+}
+
+typedef struct { uint size, magic, shift; } Divisor;
+
+// Division by an invariant (Granlund and Montgomery), for n < 2**31.
+INLINE uint quotient(uint n, Divisor by) { return (mul_hi(n, by.magic) + n) >> by.shift; }
+
+typedef struct {
+    Divisor divisor;
+    int stride[SLOTS];
+} Axis;
+
+// The sizes of a launch. Axes are innermost first, and the one that holds the lanes counts vectors.
+typedef struct {
+    uint rows, length, piece, team_bits;
+    Divisor blocks, tiles;
+    int lane_stride[SLOTS], piece_stride[SLOTS];
+    Axis kept[KEPT], reduced[REDUCED];
+} Shape;
+
+// What changes from call to call. For each slot, the offset of its first element, or its value if it is a number.
+typedef struct { long word[SLOTS]; } Call;
+
+// Each slot's offset at some position.
+typedef struct { int at[SLOTS]; } Place;
+
+#define LOCATE(place, axes, first, rank, index) { \
+    uint left = (index); \
+    EACH(axis, (rank) - (first)) { \
+        const uint outer = axis + 1 < (rank) - (first) ? quotient(left, shape.axes[axis + (first)].divisor) : 0; \
+        const int position = left - outer * shape.axes[axis + (first)].divisor.size; \
+        EACH(slot, SLOTS) place.at[slot] += position * shape.axes[axis + (first)].stride[slot]; \
+        left = outer; \
+    } \
+}
+
+// `count` elements that can also be moved as `words` aligned pieces of up to 16 bytes.
+#define VECTOR(T, count, Word, words) union { T lane[count]; Word word[words]; }
+
+// Loads and stores of slot n, for each way in which it can lie along the lanes.
+#define LOAD_fixed(n, item, place, Word, words) { EACH(lane, LANES) item.x##n.lane[lane] = p##n[place.at[n]]; }
+#define LOAD_strided(n, item, place, Word, words) \
+    { EACH(lane, LANES) item.x##n.lane[lane] = p##n[place.at[n] + lane * shape.lane_stride[n]]; }
+#define LOAD_dense(n, item, place, Word, words) \
+    { EACH(w, words) item.x##n.word[w] = ((global const Word *)(p##n + place.at[n]))[w]; }
+#define STORE_fixed(n, item, place, Word, words) { p##n[place.at[n]] = item.x##n.lane[0]; }
+#define STORE_strided(n, item, place, Word, words) \
+    { EACH(lane, LANES) p##n[place.at[n] + lane * shape.lane_stride[n]] = item.x##n.lane[lane]; }
+#define STORE_dense(n, item, place, Word, words) \
+    { EACH(w, words) ((global Word *)(p##n + place.at[n]))[w] = item.x##n.word[w]; }

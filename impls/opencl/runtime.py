@@ -1,0 +1,307 @@
+"""An OpenCL device: its queue, memory, transfers and programs."""
+
+import itertools
+import threading
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from dispatch.core import files, host
+from dispatch.core.device import STAGED_BYTES, Device, DeviceFacts, Stored
+from dispatch.core.errors import AllocationError, BuildError, DeviceError, IndexOutOfRange
+from dispatch.core.implementation import loaded_kernels
+from dispatch.core.locks import after_fork
+from dispatch.core.pool import Pool
+from dispatch.impls.formulas import BAD_INDEX
+
+#: One thread copies about 10 GB/s to or from pinned memory, and the bus takes five times that.
+STAGING_THREADS = 8
+STAGING_BYTES = 2 << 20
+
+_serials = itertools.count()
+_devices: list["OpenClDevice"] = []
+
+
+class Memory:
+    """A buffer. With a pool it returns there, which is safe while kernels still use it as the one queue is in order."""
+
+    __slots__ = ("address", "block", "buffer", "nbytes", "pool", "serial")
+
+    def __init__(self, block: tuple[Any, int, int], pool: Pool | None = None, nbytes: int = 0) -> None:
+        #: The buffer, its handle, and a number that no other buffer ever has.
+        self.buffer, self.address, self.serial = self.block = block
+        self.pool, self.nbytes = pool, nbytes
+
+    def __del__(self) -> None:
+        if self.pool is not None:
+            self.pool.give(self.nbytes, self.block)
+
+
+def _block(buffer: Any) -> tuple[Any, int, int]:
+    return buffer, buffer.int_ptr, next(_serials)
+
+
+def facts_of(device: Any) -> DeviceFacts:
+    # A simulator claims every type.
+    simulated = "oclgrind" in device.platform.name.lower()
+    kind = "simulator" if simulated else "cpu" if device.type & cl.device_type.CPU else "gpu"
+    return DeviceFacts(
+        name=device.name.strip(),
+        kind=kind,
+        units=device.max_compute_units,
+        max_group=min(device.max_work_group_size, device.max_work_item_sizes[0]),
+        local_bytes=device.local_mem_size,
+        max_allocation=device.max_mem_alloc_size,
+        fp64="cl_khr_fp64" in device.extensions,
+        exact_divide=bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
+        shares_memory=bool(device.host_unified_memory) and not simulated,
+    )
+
+
+class OpenClDevice(Device):
+    def __init__(self, device: Any, context: Any = None, queue: Any = None) -> None:
+        self.device, self.facts = device, facts_of(device)
+        self._given_context, self._queue = context, queue
+        self.pool = Pool(self._new_block, min(device.global_mem_size // 8, 8 << 30))
+        #: Held while a kernel's arguments are set and it is queued.
+        self.lock = threading.Lock()
+        #: While `timed` runs, the events of each thread's kernels.
+        self.events: dict[int, list[Any]] = {}
+        self.may_have_faulted = False
+        self.forked = False
+        self._programs: dict[str, Any] = {}
+        self._build_lock, self._staging_lock = threading.Lock(), threading.Lock()
+        _devices.append(self)
+
+    @property
+    def queue(self) -> Any:
+        """Made on first use, as a context takes time and device memory."""
+        if self.forked:
+            raise DeviceError("OpenCL does not work in a process that was forked after it was used; use spawn")
+        if self._queue is None:
+            with self._build_lock:
+                if self._queue is None:
+                    context = self._given_context or cl.Context([self.device])
+                    profiled = cl.command_queue_properties.PROFILING_ENABLE
+                    self._queue = cl.CommandQueue(context, self.device, profiled)
+        return self._queue
+
+    @cached_property
+    def context(self) -> Any:
+        return self.queue.context
+
+    def serves(self, owner: Any) -> bool:
+        if isinstance(owner, cl.CommandQueue):
+            return self._queue is not None and self._queue == owner
+        return self._given_context is not None and self._given_context == owner
+
+    def _new_block(self, nbytes: int) -> tuple[Any, int, int]:
+        try:
+            buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, nbytes)
+            if not self.facts.shares_memory and self.facts.kind == "gpu":
+                # Drivers allocate at first use, which for a second kernel would be after the first has stored.
+                cl.enqueue_migrate_mem_objects(self.queue, [buffer], cl.mem_migration_flags.CONTENT_UNDEFINED)
+        except cl.Error as error:
+            raise AllocationError(f"{self.facts.name} cannot allocate {nbytes:,} bytes: {error}") from None
+        return _block(buffer)
+
+    def allocate(self, nbytes: int) -> Memory:
+        size = Pool.size_class(nbytes)
+        size = size if size <= self.facts.max_allocation else nbytes
+        return Memory(self.pool.take(size), self.pool, size)
+
+    def borrow(self, array: np.ndarray) -> Memory | None:
+        if not (self.facts.shares_memory and array.flags.c_contiguous and array.size and array.ctypes.data % 16 == 0):
+            return None
+        access = cl.mem_flags.READ_WRITE if array.flags.writeable else cl.mem_flags.READ_ONLY
+        try:
+            return Memory(_block(cl.Buffer(self.context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=_bytes(array))))
+        except cl.Error:
+            return None
+
+    def give_back(self, memory: Memory, written: bool) -> None:
+        if written:
+            # Only a map promises that the host sees what a kernel wrote.
+            mapped, _ = cl.enqueue_map_buffer(self.queue, memory.buffer, cl.map_flags.READ, 0, memory.buffer.size, np.uint8)
+            mapped.base.release(self.queue)
+        self.synchronize()
+
+    def adopt(self, array: Any) -> Memory:
+        if array.events:
+            cl.enqueue_barrier(self.queue, wait_for=list(array.events))
+        if array.queue is not None and array.queue != self.queue:
+            array.queue.finish()
+        return Memory(_block(array.base_data)) if array.size else self.allocate(0)
+
+    @cached_property
+    def _staging(self) -> tuple[ThreadPoolExecutor, list[np.ndarray]]:
+        flags, access = cl.mem_flags.ALLOC_HOST_PTR | cl.mem_flags.READ_WRITE, cl.map_flags.READ | cl.map_flags.WRITE
+        buffers = [cl.Buffer(self.context, flags, STAGING_BYTES) for _ in range(2 * STAGING_THREADS)]
+        pinned = [cl.enqueue_map_buffer(self.queue, buffer, access, 0, STAGING_BYTES, np.uint8)[0] for buffer in buffers]
+        return ThreadPoolExecutor(STAGING_THREADS, "dispatch-copy"), pinned
+
+    def _stage(self, copy: Callable[[range, list[np.ndarray]], None], nbytes: int) -> None:
+        """Share the pieces of a transfer among threads, each with two pinned buffers to take turns with."""
+        with self._staging_lock:
+            executor, pinned = self._staging
+            threads = min(STAGING_THREADS, host.usable_threads(), -(-nbytes // STAGING_BYTES))
+            shares = [range(n * STAGING_BYTES, nbytes, threads * STAGING_BYTES) for n in range(threads)]
+            futures = [executor.submit(copy, shares[n], pinned[2 * n : 2 * n + 2]) for n in range(1, threads)]
+            try:
+                copy(shares[0], pinned[:2])
+            finally:
+                for future in futures:
+                    future.result()
+
+    def _is_staged(self, nbytes: int) -> bool:
+        return nbytes >= STAGED_BYTES and self.facts.kind == "gpu" and not self.facts.shares_memory
+
+    def write(self, target: Stored, array: np.ndarray) -> None:
+        data, buffer, queue, start = _bytes(array), target.data.buffer, self.queue, target.offset * array.itemsize
+
+        def upload(offsets: range, pinned: list[np.ndarray]) -> None:
+            events: list[Any] = []
+            for turn, offset in enumerate(offsets):
+                piece = data[offset : offset + STAGING_BYTES]
+                if turn >= 2:
+                    events[turn - 2].wait()
+                staged = pinned[turn % 2][: piece.size]
+                np.copyto(staged, piece)
+                events.append(cl.enqueue_copy(queue, buffer, staged, dst_offset=start + offset, is_blocking=False))
+            cl.wait_for_events(events[-2:])
+
+        with _Translated(self):
+            if self._is_staged(data.size):
+                self._stage(upload, data.size)
+            elif data.size:
+                cl.enqueue_copy(queue, buffer, data, dst_offset=start)
+
+    def read(self, source: Stored, array: np.ndarray) -> None:
+        data, buffer, queue, start = _bytes(array), source.data.buffer, self.queue, source.offset * array.itemsize
+
+        def download(offsets: range, pinned: list[np.ndarray]) -> None:
+            def request(turn: int) -> tuple[Any, np.ndarray]:
+                staged = pinned[turn % 2][: data.size - offsets[turn]]
+                return cl.enqueue_copy(queue, staged, buffer, src_offset=start + offsets[turn], is_blocking=False), staged
+
+            following = request(0)
+            for turn, offset in enumerate(offsets):
+                event, staged = following
+                following = request(turn + 1) if turn + 1 < len(offsets) else following
+                event.wait()
+                np.copyto(data[offset : offset + staged.size], staged)
+
+        with _Translated(self):
+            self._raise_fault()
+            if self._is_staged(data.size):
+                self._stage(download, data.size)
+            elif data.size:
+                cl.enqueue_copy(queue, data, buffer, src_offset=start)
+
+    @cached_property
+    def fault(self) -> Any:
+        """Where kernels record an operand value that no call could check."""
+        return cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=np.zeros(1, np.int32))
+
+    def _raise_fault(self) -> None:
+        if not self.may_have_faulted:
+            return
+        code = np.zeros(1, np.int32)
+        with self.lock:
+            self.may_have_faulted = False
+            cl.enqueue_copy(self.queue, code, self.fault)
+            if code[0]:
+                cl.enqueue_copy(self.queue, self.fault, np.zeros(1, np.int32))
+        if code[0] & BAD_INDEX:
+            raise IndexOutOfRange(f"take: an earlier call on {self.name} had indices that are out of range")
+        if code[0]:
+            raise ValueError(f"pow: in an earlier call on {self.name}, b held a negative power of an integer")
+
+    def synchronize(self) -> None:
+        if self._queue is not None:
+            with _Translated(self):
+                self.queue.finish()
+                self._raise_fault()
+
+    def timed(self, run: Callable[[], Any]) -> tuple[Any, Callable[[bool], float | None]]:
+        events = self.events[threading.get_ident()] = []
+        try:
+            result = run()
+        finally:
+            del self.events[threading.get_ident()]
+        profiled = self.queue.properties & cl.command_queue_properties.PROFILING_ENABLE
+
+        def seconds(wait: bool) -> float | None:
+            if events and not wait and events[-1].command_execution_status > cl.command_execution_status.COMPLETE:
+                return None
+            with _Translated(self):
+                for event in events[-1:]:
+                    event.wait()
+                return 1e-9 * sum(event.profile.end - event.profile.start for event in events) if profiled else 0.0
+
+        return result, seconds
+
+    def kernel(self, key: str, source: Callable[[], str], exact_divide: bool) -> Any:
+        """A kernel object of the caller's own, so that arguments that stay the same need to be set only once."""
+        context = self.context
+        with self._build_lock, warnings.catch_warnings():
+            warnings.simplefilter("ignore", cl.CompilerWarning)
+            if key not in self._programs:
+                options = ["-cl-fp32-correctly-rounded-divide-sqrt"] * (exact_divide and self.facts.exact_divide)
+                try:
+                    folder = str(files.cache_folder() / "opencl")
+                    self._programs[key] = cl.Program(context, source()).build(options, [self.device], folder)
+                except cl.Error as error:
+                    raise BuildError(f"{self.facts.name} failed to build a kernel: {error}") from None
+                loaded_kernels.add(f"{self.name} {key}")
+            return cl.Kernel(self._programs[key], "run")
+
+
+class _Translated:
+    """Raises pyopencl's errors, which have the OpenCL error's name, as ours."""
+
+    def __init__(self, device: OpenClDevice) -> None:
+        self.device = device
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, cl.Error):
+            raise DeviceError(f"{self.device.facts.name}: {error}") from None
+
+
+def _bytes(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1).view(np.uint8)
+
+
+def listed_device(place: str) -> OpenClDevice:
+    platform, number = map(int, place.split("."))
+    return OpenClDevice(cl.get_platforms()[platform].get_devices()[number])
+
+
+def users_device(owner: Any) -> OpenClDevice:
+    """On the user's own queue, so that their work and ours stay in order. A context gets a queue of ours."""
+    if isinstance(owner, cl.Context):
+        return OpenClDevice(owner.devices[0], owner)
+    if not isinstance(owner, cl.CommandQueue):
+        raise TypeError(f"device must be a pyopencl queue or context, got {owner!r}")
+    if owner.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
+        raise ValueError("device: the pyopencl queue must be in order")
+    return OpenClDevice(owner.device, owner.context, owner)
+
+
+def _after_fork() -> None:
+    for device in _devices:
+        device.forked = True
+        device.lock = threading.Lock()
+        # Releasing a buffer would call into a driver whose threads are gone.
+        device.pool.capacity = 1 << 62
+
+
+after_fork(_after_fork)

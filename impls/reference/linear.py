@@ -1,0 +1,75 @@
+"""Matrix products, convolution and pooling."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from dispatch.core.problem import Problem
+
+Array = np.ndarray
+Pair = tuple[int, int]
+
+
+def products(problem: Problem) -> int:
+    """The multiplications of a matrix product or convolution, or the comparisons of a pooling."""
+    if problem.op == "matmul":
+        return problem.result.size * problem.operands[0].shape[-1]
+    if problem.op == "conv2d":
+        return problem.result.size * math.prod(problem.operands[1].shape[1:])
+    return problem.result.size * math.prod(problem.attrs["kernel_size"]) if problem.steps[0].family == "pool" else 0
+
+
+def matmul(a: Array, b: Array, bias: Any = None) -> Array:
+    return a @ b if bias is None else a @ b + bias
+
+
+def conv2d(
+    x: Array, weight: Array, stride: Pair, padding: Pair, dilation: Pair, groups: int, channel_axis: int, bias: Any = None
+) -> Array:
+    x = np.pad(np.moveaxis(x, channel_axis, 1), [(0, 0), (0, 0), *((pad, pad) for pad in padding)])
+    reach = [step * (size - 1) + 1 for step, size in zip(dilation, weight.shape[2:], strict=True)]
+    windows = sliding_window_view(x, reach, (2, 3))[:, :, :: stride[0], :: stride[1], :: dilation[0], :: dilation[1]]  # type: ignore[call-overload]
+    batch, _, height, width = windows.shape[:4]
+    outputs, inputs = len(weight), weight.shape[1]
+    y = np.zeros((batch, groups, outputs // groups, height * width), x.dtype)
+    for row, column in np.ndindex(weight.shape[2:]):
+        taps = weight[:, :, row, column].reshape(groups, outputs // groups, inputs)
+        y += taps @ windows[..., row, column].reshape(batch, groups, inputs, height * width)
+    y = y.reshape(batch, outputs, height, width)
+    return np.moveaxis(y if bias is None else y + bias[:, None, None], 1, channel_axis)
+
+
+def _windows(x: Array, fill: Any, kernel_size: Pair, stride: Pair, padding: Pair, ceil_mode: bool, beyond: Any) -> Array:
+    """The windows of images shaped (..., H, W): `fill` in the padding, and `beyond` where one sticks out of that."""
+    for axis, size, step, pad in zip((-2, -1), kernel_size, stride, padding, strict=True):
+        x = np.moveaxis(x, axis, 0)
+        length = len(x) + 2 * pad
+        starts = [start for start in range(0, length - size + (step if ceil_mode else 1), step) if start < length - pad]
+        padded = np.full((max(length, starts[-1] + size), *x.shape[1:]), beyond, x.dtype)
+        padded[:length] = fill
+        padded[pad : length - pad] = x
+        x = np.moveaxis(padded[: starts[-1] + size], 0, axis)
+    return sliding_window_view(x, kernel_size, (-2, -1))[..., :: stride[0], :: stride[1], :, :]  # type: ignore[call-overload]
+
+
+def max_pool2d(x: Array, channel_axis: int, **window: Any) -> Array:
+    lowest = False if x.dtype.kind == "b" else np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -np.inf
+    windows = _windows(np.moveaxis(x, channel_axis, 1), lowest, **window, beyond=lowest)
+    return np.moveaxis(windows.max((-2, -1)), 1, channel_axis)
+
+
+def avg_pool2d(x: Array, channel_axis: int, **window: Any) -> Array:
+    x = np.moveaxis(x, channel_axis, 1)
+    counts = _windows(np.ones(x.shape[2:]), 1, **window, beyond=0).sum((-2, -1))
+    return np.moveaxis(_windows(x, 0, **window, beyond=0).sum((-2, -1)) / counts, 1, channel_axis)
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "matmul": matmul,
+    "conv2d": conv2d,
+    "max_pool2d": max_pool2d,
+    "avg_pool2d": avg_pool2d,
+}

@@ -1,0 +1,159 @@
+"""Hypothesis strategies that draw problems in their text form."""
+
+import math
+
+from hypothesis import strategies as st
+
+import dispatch as dp
+from dispatch.core.desc import dense_strides
+from dispatch.core.notation import tensor_text
+from dispatch.definition import OPS
+
+FLOATS = ["float32", "float32", "float32", "float16", "bfloat16", "float64"]
+DTYPES = [*FLOATS, "int32", "int64", "int8", "uint8", "bool"]
+SIZES = [1, 2, 3, 4, 5, 7, 8, 12, 16, 19, 32, 33, 64, 77, 130, 300, 1100, 5000, 40_000]
+ELEMENTWISE = sorted(name for name, op in OPS.items() if op.family == "elementwise" and name not in ("astype", "swish"))
+# Continuous and well-conditioned, so that a rounding before them cannot grow into a difference.
+SMOOTH = ["relu", "relu6", "tanh", "silu", "gelu", "abs", "negative", "hardswish", "leaky_relu", "elu", "mish", "softplus"]
+
+pick = st.sampled_from
+
+
+@st.composite
+def shapes(draw, least_rank=0, most=200_000, empty=True):
+    shape = []
+    for _ in range(draw(pick([rank for rank in (2, 4, 3, 1, 4, 2, 5, 0) if rank >= least_rank]))):
+        shape.append(draw(pick([size for size in SIZES if size * math.prod(shape) <= most])))
+    shape = list(draw(st.permutations(shape)))
+    if empty and shape and draw(st.integers(0, 24)) == 7:
+        shape[draw(st.integers(0, len(shape) - 1))] = 0
+    return tuple(shape)
+
+
+@st.composite
+def tensors(draw, shape, dtype, place="", written=False):
+    kind = draw(pick(["nchw", "nchw", "nhwc", "blocked", "strided"])) if shape else "nchw"
+    if kind == "strided":
+        steps = [draw(pick([1, 1, 1, 2, -1] + [0] * (not written))) for _ in shape]
+        room = [max(size * abs(step), 1) + draw(pick([0, 0, 1])) for size, step in zip(shape, steps, strict=True)]
+        strides = dense_strides(room, draw(st.permutations(range(len(shape)))))
+        desc = dp.TensorDesc(shape, dtype, strides=[a * b for a, b in zip(strides, steps, strict=True)])
+        desc = desc._replace(aligned=not place or draw(st.booleans()))
+    elif kind == "nchw" or len(shape) < 2:
+        desc = dp.TensorDesc(shape, dtype, constant=not place and not written and draw(st.integers(0, 9)) == 7)
+    else:
+        layout = kind if kind == "nhwc" else draw(pick(["nc4hw4", "nc4hw4", "nhwc4", "nc8hw8", "nc16hw16"]))
+        desc = dp.TensorDesc(shape, dtype, layout, channel_axis=draw(pick([1, 1, 1, 1, -1])))
+    return tensor_text(desc) + place
+
+
+@st.composite
+def broadcastable(draw, shape, dtype, place=""):
+    kind = draw(pick(["same", "part", "part", "scalar"]))
+    if kind == "scalar":
+        return draw(pick(["2", "0.5"]))
+    if kind == "part":
+        shape = tuple(draw(pick([size, size, 1])) for size in shape[draw(st.integers(0, len(shape))) :])
+    return draw(tensors(shape, dtype, draw(pick([place, place, ""]))))
+
+
+def axes_text(axes):
+    return ",".join(map(str, axes)) + "," * (len(axes) < 2)
+
+
+def some_axes(draw, shape):
+    return sorted(draw(st.sets(st.integers(0, len(shape) - 1), min_size=1, max_size=3))) if shape else []
+
+
+def elementwise(draw, place, most):
+    op, shape, dtype = OPS[draw(pick(ELEMENTWISE))], draw(shapes(most=most)), draw(pick(DTYPES))
+    words = [op.name, f"{op.operands[0]}={draw(tensors(shape, dtype, place))}"]
+    for name in op.operands[1:]:
+        other = draw(pick([dtype, dtype, draw(pick(DTYPES))]))
+        words.append(f"{name}={'0.25' if name == 'alpha' else draw(broadcastable(shape, other, place))}")
+    return " ".join(words)
+
+
+def reduction(draw, place, most):
+    op, shape = draw(pick([name for name, op in OPS.items() if op.family == "reduction"])), draw(shapes(most=most))
+    x = draw(tensors(shape, draw(pick(DTYPES)), place))
+    return f"{op} x={x} axis={axes_text(some_axes(draw, shape))} keepdims={draw(pick(['true', 'false']))}"
+
+
+def axis_norm(draw, place, most):
+    op, shape = draw(pick(["layer_norm", "rms_norm", "softmax", "log_softmax"])), draw(shapes(1, most))
+    axes, dtype = some_axes(draw, shape), draw(pick(FLOATS))
+    words = [op, f"x={draw(tensors(shape, dtype, place))}", f"axis={axes_text(axes)}"]
+    for name in ("weight", "bias"):
+        if name in OPS[op].operands and draw(st.booleans()):
+            words.append(f"{name}={draw(tensors([shape[axis] for axis in axes], draw(pick([dtype, 'float32'])), place))}")
+    if op.endswith("norm") and draw(st.booleans()):
+        words.append(f"residual={draw(tensors(shape, dtype, place))}")
+        words += [f"residual_out={draw(tensors(shape, dtype, place, written=True))}"] * draw(st.booleans())
+    return " ".join(words)
+
+
+def channel_norm(draw, place, most):
+    op = draw(pick(["batch_norm", "group_norm", "group_norm", "instance_norm", "bias_add", "prelu"]))
+    shape, axis, dtype = draw(shapes(2, most)), draw(pick([1, 1, -1])), draw(pick(FLOATS))
+    words = [op, f"x={draw(tensors(shape, dtype, place))}", f"channel_axis={axis}"]
+    names = [name for name in ("weight", "bias", "slope") if name in OPS[op].operands]
+    names = [name for name in names if "norm" not in op or draw(st.booleans())]
+    names += ["mean", "var"] * (op == "batch_norm" and draw(st.booleans()))
+    words += [f"{name}={draw(tensors([shape[axis]], 'float32', draw(pick([place, ''])))) }" for name in names]
+    if op == "group_norm":
+        words.append(f"groups={draw(pick([n for n in (2, 3, 4, 1, 7, 32) if shape[axis] % n == 0]))}")
+        words += [f"add={draw(tensors([shape[0], shape[axis]], dtype, place))}"] * draw(st.booleans())
+    return " ".join(words)
+
+
+def movement(draw, place, most):
+    op = draw(pick(["reshape", "transpose", "reorder", "reorder", "astype", "concatenate", "take"]))
+    shape, dtype = draw(shapes(2 if op == "reorder" else 1, most)), draw(pick(DTYPES))
+    x, axis = draw(tensors(shape, dtype, place)), draw(st.integers(0, len(shape) - 1))
+    # A negative float has no unsigned value.
+    target = draw(pick([dtype, *(name for name in DTYPES if name != "uint8" or "float" not in dtype)]))
+    if op == "reshape":
+        order, cut = draw(st.permutations(shape) | st.just(shape)), draw(st.integers(0, len(shape)))
+        return f"reshape x={x} shape={axes_text([*order[:cut], math.prod(order[cut:])])} dtype={target}"
+    if op == "transpose":
+        return f"transpose x={x} axes={axes_text(draw(st.permutations(range(len(shape)))))} dtype={target}"
+    if op == "reorder":
+        layout = draw(pick(["nchw", "nhwc", "nc4hw4", "nhwc4", "nc8hw8", "nc16hw16"]))
+        return f"reorder x={x} layout={layout} dtype={target} channel_axis={draw(pick([1, 1, -1]))}"
+    if op == "take":
+        indices = draw(tensors(draw(shapes(most=20)), draw(pick(["int64", "int32"])), draw(pick([place, ""]))))
+        return f"take x={x} indices={indices} axis={axis}"
+    if op == "concatenate":
+        other = (*shape[:axis], draw(pick([0, 1, 4, 5])), *shape[axis + 1 :])
+        return f"concatenate tensors={x} tensors={draw(tensors(other, draw(pick([dtype, 'float32'])), place))} axis={axis}"
+    return f"astype x={x} dtype={target}"
+
+
+FAMILIES = {family.__name__: family for family in (elementwise, reduction, axis_norm, channel_norm, movement)}
+
+
+@st.composite
+def problems(draw, family, place="", most=200_000):
+    """A valid problem, perhaps with a chain of post-ops and an `out`."""
+    from hypothesis import reject
+
+    text = FAMILIES[family](draw, draw(pick([place, place, ""])), most)
+    try:
+        result = dp.describe(text, impl="reference").problem.result
+    except (TypeError, ValueError):
+        reject()
+    if "float" in result.dtype.name:
+        for _ in range(draw(pick([0, 0, 1, 3]))):
+            step = draw(pick([*SMOOTH, "add", "multiply", "maximum", "subtract", "bias_add", "batch_norm"] + ["add"] * 4))
+            if step in SMOOTH:
+                text += f" post={step}"
+            elif step in ("bias_add", "batch_norm") and result.ndim > 1:
+                names = ["bias"] + ["mean", "var"] * (step == "batch_norm")
+                text += f" post={step} channel_axis=1 " + " ".join(f"{name}=f32:{result.shape[1]}" for name in names)
+            elif step not in ("bias_add", "batch_norm"):
+                operand = draw(broadcastable(result.shape, "float32", place))
+                text += f" post={step} " + draw(pick([f"b={operand}", f"a={operand} b=result"]))
+    if draw(st.integers(0, 3)) == 2 and not text.startswith("reorder"):
+        text += f" out={draw(tensors(result.shape, result.dtype, place, written=True))}"
+    return text
