@@ -45,7 +45,7 @@ class Measured:
 @dataclass
 class Replayed:
     problems: int = 0
-    #: What was passed over, by reason.
+    #: The problems that could not be run here, by reason.
     skipped: Counter[str] = field(default_factory=Counter)
     #: For a log of oneDNN, the numbers of the lines that were passed over, by reason.
     lines: dict[str, list[int]] = field(default_factory=dict)
@@ -71,8 +71,12 @@ def tour() -> dict[str, str]:
     return {f"{title}{', on the device' * bool(place)}": form.format(place) for place in _places() for title, form in workloads.TOUR.items()}
 
 
-def bench(problems: str | Sequence[str] = ()) -> Iterator[Measured]:
+def bench(problems: str | Sequence[str] = ()) -> list[Measured]:
     """Check each candidate of each problem against the reference, and time it. The default is a tour of real layers."""
+    return list(bench_each(problems))
+
+
+def bench_each(problems: str | Sequence[str]) -> Iterator[Measured]:
     named = [("", problem) for problem in ([problems] if isinstance(problems, str) else problems)] or list(tour().items())
     for title, call in [(title, text.parse(problem)) for title, problem in named]:
         descriptor = call.describe()
@@ -178,7 +182,6 @@ def _problems_in(log: Path, result: Replayed) -> list[str]:
     if not onednn.is_verbose_log(log):
         return list(perflog.read(log).problems)
     problems, result.lines = onednn.read(log)
-    result.skipped.update({reason: len(numbers) for reason, numbers in result.lines.items()})
     return problems
 
 

@@ -95,7 +95,8 @@ def _judge(groups: Sequence[Sequence[Timing]], models: Sequence[Model]) -> dict[
         times = [timing.seconds for timing in group]
         errors[machine] += [min(max(p / t, t / max(p, 1e-12)), 1e6) for p, t in zip(prices, times, strict=True)]
         if len(group) > 1:
-            losses[machine].append(times[prices.index(min(prices))] / min(times))
+            # A model that cannot tell candidates apart gets no credit for a lucky order.
+            losses[machine].append(max(t for p, t in zip(prices, times, strict=True) if p == min(prices)) / min(times))
     return {machine: Score.of(losses[machine], errors[machine]) for machine in errors}
 
 

@@ -50,15 +50,17 @@ def tolerance_of(problem: Problem) -> float:
 
 
 def _scale(problem: Problem, arguments: dict[str, Any], expected: np.ndarray) -> float | None:
-    """A sum's scale is that of its terms."""
-    if problem.op not in ("sum", "mean") or not dtypes.is_float(expected.dtype):
+    """A sum's scale is that of its terms, and a norm's is at least that of the normalised values."""
+    if not dtypes.is_float(expected.dtype):
         return None
+    largest = float(np.nan_to_num(np.abs(expected.astype(np.float64)), posinf=0).max(initial=0))
+    if problem.op not in ("sum", "mean"):
+        return max(largest, problem.steps[0].family == "norm")
     with np.errstate(all="ignore"):
         terms = np.abs(np.asarray(arguments["x"]).astype(np.float64))
         total = np.asarray(np.nan_to_num(terms, posinf=0).sum(problem.attrs["axis"]))
         count = max(terms.size // max(total.size, 1), 1) if problem.op == "mean" else 1
-        values = np.nan_to_num(np.abs(expected.astype(np.float64)), posinf=0)
-    return float(max(total.max(initial=0) / count, values.max(initial=0)))
+    return max(float(total.max(initial=0)) / count, largest)
 
 
 def _dirty_pad_lanes(result: Any) -> bool:

@@ -1,0 +1,89 @@
+"""The suites' problems in PyTorch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+torch.set_grad_enabled(False)
+torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+torch.backends.cudnn.benchmark = True
+
+
+def _in_layout(x, layout, dtype):
+    order = [0, *range(2, x.ndim), 1] if layout == "nhwc" else list(range(x.ndim))
+    moved = x.permute(order).to(dtype or x.dtype, copy=True, memory_format=torch.contiguous_format)
+    return moved.permute([order.index(axis) for axis in range(x.ndim)])
+
+
+OPS = {
+    **{name: lambda x, f=getattr(torch, name): f(x) for name in ("tanh", "exp", "log", "sigmoid", "relu")},
+    **{name: lambda a, b, f=getattr(torch, name): f(a, b) for name in ("add", "subtract", "multiply", "less", "floor_divide")},
+    "gelu": lambda x: functional.gelu(x),
+    "silu": lambda x: functional.silu(x),
+    "sum": lambda x, axis: x.sum(axis),
+    "mean": lambda x, axis: x.mean(axis),
+    "max": lambda x, axis: x.amax(axis),
+    "var": lambda x, axis: x.var(axis, correction=0),
+    "argmax": lambda x, axis: x.argmax(axis if isinstance(axis, int) else None),
+    "softmax": lambda x, axis=-1: x.softmax(axis),
+    "group_norm": lambda x, groups, weight, bias, add: functional.group_norm(x + add[(..., *[None] * (x.ndim - 2))], groups, weight, bias),
+    "batch_norm": lambda x, mean, var, weight, bias: functional.batch_norm(x, mean, var, weight, bias),
+    "layer_norm": lambda x, weight, bias: functional.layer_norm(x, weight.shape, weight, bias),
+    "rms_norm": lambda x, weight, residual: functional.rms_norm(x + residual, weight.shape, weight, 1e-5),
+    "reorder": lambda x, layout, dtype=None: _in_layout(x, layout, dtype),
+    "transpose": lambda x, axes, dtype: _in_layout(x.permute(axes), "nchw" if x.is_contiguous() else "nhwc", dtype),
+    "astype": lambda x, dtype, out: out.copy_(x),
+    "matmul": lambda a, b, bias=None: a @ b if bias is None else torch.addmm(bias, a, b) if a.ndim == 2 else torch.baddbmm(bias, a, b),
+    "conv2d": lambda x, weight, bias, stride, padding, groups: functional.conv2d(x, weight, bias, stride, padding, 1, groups),
+}
+
+
+def converted(value: Any, device: str) -> Any:
+    if isinstance(value, np.dtype):
+        return getattr(torch, value.name)
+    return torch.from_numpy(np.array(value, order="K")).to(device) if hasattr(value, "shape") else value
+
+
+def function_of(op: str, arguments: dict[str, Any], compiled: bool) -> tuple[Callable[..., Any], list[Any]]:
+    """The problem as a function of its tensors, written out as a user would write it, and those tensors.
+
+    With the source generated, eager mode pays for no loop over the steps, and each compiled function has a cache of its own.
+    """
+    if op == "conv2d" and not arguments["x"].is_contiguous():
+        arguments["weight"] = arguments["weight"].contiguous(memory_format=torch.channels_last)
+    scope: dict[str, Any] = {}
+    tensors: list[Any] = []
+    body = ""
+    for place, (name, fields) in enumerate([(op, arguments), *arguments.get("post", ())]):
+        words = [body] if body else []
+        for key, value in fields.items():
+            if isinstance(value, torch.Tensor):
+                words.append(f"{key}=t{len(tensors)}")
+                tensors.append(value)
+            elif key != "post":
+                scope[f"{key}{place}"] = value
+                words.append(f"{key}={key}{place}")
+        scope[f"op{place}"] = OPS[name]
+        body = f"op{place}({', '.join(words)})"
+    function = eval(f"lambda {', '.join(f't{n}' for n in range(len(tensors)))}: {body}", scope)
+    return torch.compile(function, dynamic=False, fullgraph=True) if compiled else function, tensors
+
+
+def graph_seconds(calls: list[Callable[[], Any]]) -> float:
+    """The device time of a call: that of a CUDA graph of many."""
+    graph, calls = torch.cuda.CUDAGraph(), calls * max(1, 16 // len(calls))
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    times = []
+    for _ in range(3):
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1e-3 / len(calls))
+    return sorted(times)[1]
