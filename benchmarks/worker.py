@@ -43,12 +43,12 @@ class Contender:
         described = call.describe("reference").problem
         nbytes = sum(desc.nbytes for desc in described.operands)
         sets = range(min(math.ceil(ROTATED_BYTES / nbytes), MAX_SETS) if self.on_gpu else 1)
-        arguments = cases.filled(call)
+        arguments = cases.filled(text.parse(problem) if self.name == OURS else call)
         if self.name == OURS:
-            def placed(op: str, name: str, value: Any) -> Any:
-                return dp.to_device(value) if self.on_gpu and isinstance(value, np.ndarray | dp.Tensor) else value
+            def copied(op: str, name: str, value: Any) -> Any:
+                return dp.astype(value, value.dtype) if isinstance(value, dp.Tensor) else value
 
-            return [_as_users_write(call.op, cases.mapped(arguments, placed, call.op)) for _ in sets]
+            return [_as_users_write(call.op, cases.mapped(arguments, copied, call.op) if n else dict(arguments)) for n in sets]
         if self.name == "NumPy":
             from benchmarks import peer_numpy
 

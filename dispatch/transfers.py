@@ -41,11 +41,12 @@ def upload(array: np.ndarray, target: Stored) -> Stored:
 def uploader(index: int, source: TensorDesc, target: TensorDesc) -> Callable[[list[Any]], Stored]:
     """A function that gives a call's host tensor `index` on the device."""
     allocate = allocator(target)
+    if source.constant:
+        uploaded = arrays.form_keeper(target, lambda data: upload(_in_memory_order(data, target), allocate()))
+        return lambda tensors: uploaded(tensors[index])
 
     def provide(tensors: list[Any]) -> Stored:
         array = _in_memory_order(tensors[index], target)
-        if source.constant:
-            return arrays.form_of(tensors[index], target, lambda: upload(array, allocate()))
         return _borrow(array, target, tensors, written=False) or upload(array, allocate())
 
     return provide

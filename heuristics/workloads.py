@@ -102,11 +102,40 @@ class Draw:
             ]
         )
 
+    def weight(self, sizes: Sequence[int]) -> str:
+        return self.tensor(sizes) + ":const" * (not self.place and self.random.random() < 0.6)
 
-FAMILIES: dict[str, Callable[[Draw], str]] = {
-    function.__name__: function
-    for function in (Draw.unary, Draw.binary, Draw.channel_norm, Draw.axis_norm, Draw.softmax, Draw.reduction, Draw.movement)
-}
+    def matmul(self) -> str:
+        """Here and in `conv`, the size is that of the work: the time of as many elements of a memory-bound op."""
+        self.dtype = self.pick(["f32"] * 6 + ["f16", "f64"])
+        work, batch = 60 * self.size, self.pick([[]] * 5 + [[self.between(2, 16)]])
+        side = (work / math.prod(batch)) ** (1 / 3)
+        inner, columns = (self.round(self.between(side / 3, side * 4)) for _ in range(2))
+        rows = self.pick([1, *[self.round(max(1, work // (inner * columns * math.prod(batch))))] * 5])
+        b = self.tensor([*batch, inner, columns]) if batch else self.weight([inner, columns])
+        epilogue = self.pick(["", f" bias={self.tensor([columns])} post=gelu"])
+        return f"matmul a={self.tensor([*batch, rows, inner])} b={b}{epilogue}"
+
+    def conv(self) -> str:
+        self.dtype = self.pick(["f32"] * 7 + ["f16"])
+        window, depthwise, stride = self.pick([1, 1, 3, 3, 3, 5]), self.random.random() < 0.2, self.pick([1, 1, 1, 2])
+        work = self.size * (4 if depthwise else 40) / (9 if depthwise else window**2)
+        inputs, outputs = (self.round(self.between(3, min(512, (work / 49) ** 0.5))) for _ in range(2))
+        window, outputs, groups = (3, inputs, inputs) if depthwise else (window, outputs, 1)
+        pixels = work / (outputs * inputs // groups)
+        batch = self.between(1, min(16, pixels / 49))
+        side = stride * min(max(2, math.isqrt(int(pixels / batch))), 256)
+        x, weight = self.tensor([batch, inputs, side, side], self.pick(["nchw", "nhwc", "nhwc"])), self.weight([outputs, inputs // groups, window, window])
+        return f"conv2d x={x} weight={weight} bias={self.tensor([outputs])} stride={stride} padding={window // 2} groups={groups} post=relu"
+
+    def pool(self) -> str:
+        (batch, channels, height, width), layout = self.image()
+        x = self.tensor([batch, channels, height + 1, width + 1], layout)
+        return self.pick([f"max_pool2d x={x} kernel_size=3 stride=2 padding=1", f"avg_pool2d x={x} kernel_size=2"])
+
+
+_NAMES = ("unary", "binary", "channel_norm", "axis_norm", "softmax", "reduction", "movement", "matmul", "conv", "pool")
+FAMILIES: dict[str, Callable[[Draw], str]] = {name: getattr(Draw, name) for name in _NAMES}
 
 
 def drawn(seed: int, places: Sequence[str] = ("",), largest: int = LARGEST, families: Sequence[str] = ()) -> Iterator[str]:

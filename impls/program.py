@@ -50,6 +50,13 @@ def identity(kind: str, dtype: np.dtype) -> Expr:
     return const(low if kind == "max" else high, dtype)
 
 
+class Tap(NamedTuple):
+    """The name of a slot in a family."""
+
+    family: str
+    number: int
+
+
 class Slot(NamedTuple):
     """A tensor as a program knows it."""
 
@@ -58,6 +65,8 @@ class Slot(NamedTuple):
     dtype: np.dtype
     #: "load", "store", "gather", or "index" for a position that has strides and no memory.
     use: str
+    #: Slots of one family, if it has a name, are the same view but for its offset: the taps of a window.
+    family: str = ""
 
 
 @dataclass
@@ -99,7 +108,7 @@ class Program:
         self._leaves: dict[Slot, Expr] = {}
 
     def slot(self, name: Hashable, dtype: np.dtype, use: str) -> int:
-        slot = Slot(name, dtype, use)
+        slot = Slot(name, dtype, use, name.family if isinstance(name, Tap) else "")
         if slot not in self.slots:
             self.slots.append(slot)
         return self.slots.index(slot)
@@ -149,6 +158,16 @@ class Program:
         return tuple(1 if slot.use == "index" else slot.dtype.itemsize for slot in self.slots)
 
     @cached_property
+    def leaders(self) -> tuple[int, ...]:
+        """For each slot, the first of its family."""
+        families = [slot.family or n for n, slot in enumerate(self.slots)]
+        return tuple(families.index(family) for family in families)
+
+    def distances(self, offsets: Sequence[int]) -> list[int]:
+        """The slots' offsets, counted from its leader's for each that has one."""
+        return [offsets[n] - (offsets[leader] if leader != n else 0) for n, leader in enumerate(self.leaders)]
+
+    @cached_property
     def digest(self) -> str:
         """The same for programs that compute the same, in any process."""
         number = {node: place for place, node in enumerate(self.nodes)}
@@ -156,7 +175,7 @@ class Program:
             [(node.op, node.dtype.name, node.value, [number[arg] for arg in node.args]) for node in self.nodes],
             [number[root] for root in self.roots()],
             [(len(stage.first), len(stage.folds), stage.again is None) for stage in self.stages],
-            [(slot.dtype.name, slot.use) for slot in self.slots],
+            [(slot.dtype.name, slot.use, slot.family) for slot in self.slots],
             [slot for slot, _ in self.stores],
             self.sweeps,
         )

@@ -130,7 +130,48 @@ def movement(draw, place, most):
     return f"astype x={x} dtype={target}"
 
 
-FAMILIES = {family.__name__: family for family in (elementwise, reduction, axis_norm, channel_norm, movement)}
+def matmul(draw, place, most):
+    sizes = [size for size in SIZES if size**2 <= most]
+    rows, inner, columns = (draw(pick([*sizes, *sizes, *sizes, 0])) for _ in range(3))
+    first, second = draw(pick([((), ()), ((), ()), ((3,), (3,)), ((2,), ()), ((), (2,)), ((2, 1), (3,))]))
+    a = draw(pick([(*first, rows, inner)] * 6 + [(inner,)]))
+    b = draw(pick([(*second, inner, columns)] * 6 + [(inner,)]))
+    dtype = draw(pick([*FLOATS, *FLOATS, "int32", "bool"]))
+    bias = f" bias={draw(tensors(b[-1:], dtype, place))}" * (len(b) > 1 and draw(st.booleans()))
+    return f"matmul a={draw(tensors(a, dtype, place))} b={draw(tensors(b, draw(pick([dtype, dtype, 'float32'])), place))}{bias}"
+
+
+def image(draw, place, most, channels, dtype):
+    sides = [draw(pick([side for side in (7, 1, 2, 5, 8, 14, 19, 33) if side**2 * channels <= max(most // 4, channels)])) for _ in range(2)]
+    batch, last = draw(pick([1, 2, 3])), draw(st.integers(0, 4)) == 3
+    shape = (batch, *sides, channels) if last else (batch, channels, *sides)
+    return f"x={draw(tensors(shape, dtype, place))} channel_axis={-1 if last else 1}"
+
+
+def pair(draw, choices):
+    return draw(pick([str(draw(pick(choices))), f"{draw(pick(choices))},{draw(pick(choices))}"]))
+
+
+def conv(draw, place, most):
+    kind, dtype = draw(pick(["any", "any", "3x3", "depthwise"])), draw(pick(FLOATS))
+    channels = [size for size in (8, 1, 3, 16, 19, 40) if size**2 * 9 <= most]
+    groups = draw(pick({"any": [1, 1, 2, 3], "3x3": [1], "depthwise": [3, 8, 20]}[kind]))
+    inputs, outputs = (1, 1) if kind == "depthwise" else (draw(pick(channels)), draw(pick(channels)))
+    window = (3, 3) if kind == "3x3" else (draw(pick([3, 1, 2, 5])), draw(pick([3, 1, 2])))
+    words = [image(draw, place, most, groups * inputs, dtype), f"weight={draw(tensors((groups * outputs, inputs, *window), dtype, place))}"]
+    words += [f"bias={draw(tensors([groups * outputs], 'float32', place))}"] * draw(st.booleans())
+    words += [f"stride={pair(draw, [1, 2, 3])} dilation={pair(draw, [1, 1, 2])}"] * (kind != "3x3")
+    return f"conv2d {' '.join(words)} padding={pair(draw, [1, 0, 2, 3])} groups={groups}"
+
+
+def pool(draw, place, most):
+    x = image(draw, place, most, draw(pick([3, 8, 1, 19])), draw(pick(DTYPES)))
+    window = draw(pick(["3 padding=1", "2", "3,2 padding=1,0", "7 padding=3", "1", "5 padding=2"]))
+    op = draw(pick(["max_pool2d", "avg_pool2d"]))
+    return f"{op} {x} kernel_size={window} stride={pair(draw, [2, 1, 3])} ceil_mode={draw(pick(['false', 'true']))}"
+
+
+FAMILIES = {f.__name__: f for f in (elementwise, reduction, axis_norm, channel_norm, movement, matmul, conv, pool)}
 
 
 @st.composite

@@ -4,6 +4,7 @@ The memory of a host tensor is always an array shaped like `desc.padded()`.
 """
 
 import ctypes
+import weakref
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
@@ -62,19 +63,28 @@ class ConstantMemory:
         self.__array_interface__ = {**self.values.__array_interface__, "data": (self.values.ctypes.data, True)}
 
 
-def form_of(view: np.ndarray, name: Hashable, make: Callable[[], Any]) -> Any:
-    """A form of a view of a constant: `make()` the first time that `name` is asked for."""
-    memory: Any = view
-    while not isinstance(memory, ConstantMemory):
-        memory = memory.base
-    key = (name, view.shape, view.strides, view.ctypes.data)
-    form = memory.forms.get(key)
-    if form is None:
-        form = make()
-        if len(memory.forms) >= MAX_FORMS:
-            memory.forms.clear()
-        memory.forms[key] = form
-    return form
+def form_keeper(name: Hashable, make: Callable[[np.ndarray], Any]) -> Callable[[np.ndarray], Any]:
+    """`make` for views of constants, with each answer kept by the constant under `name`."""
+    last: tuple[Any, Any, Any] = (lambda: None, None, None)
+
+    def form_of(view: np.ndarray) -> Any:
+        nonlocal last
+        seen, memory, key = last
+        if seen() is not view:
+            owner: Any = view
+            while not isinstance(owner, ConstantMemory):
+                owner = owner.base
+            # Weak, so that a cached primitive keeps no constant alive.
+            _, memory, key = last = weakref.ref(view), weakref.ref(owner), (name, view.shape, view.strides, view.ctypes.data)
+        forms = memory().forms
+        form = forms.get(key)
+        if form is None:
+            if len(forms) >= MAX_FORMS:
+                forms.clear()
+            form = forms[key] = make(view)
+        return form
+
+    return form_of
 
 
 def _block(nbytes: int) -> tuple[np.ndarray, int]:

@@ -31,7 +31,9 @@ def _values(op: str, name: str, desc: TensorDesc, arguments: dict[str, Any], see
             values = np.abs(values) + 0.25
         elif op == "prod":
             values = 1 + values / 1024
-    return np.resize(values.astype(desc.dtype), desc.shape)
+    # In the tensor's own order of axes, so that storing them is a plain copy.
+    order = desc.order
+    return np.resize(values.astype(desc.dtype), [desc.shape[axis] for axis in order]).transpose(np.argsort(order))
 
 
 def tensor(values: np.ndarray, desc: TensorDesc) -> Any:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dispatch.core.dtypes import KERNEL_DTYPES
 from dispatch.core.problem import Problem
 from dispatch.impls.formulas import FORMULAS
-from dispatch.impls.lowering import elementwise, movement, norms, pooling, reductions
+from dispatch.impls.lowering import elementwise, movement, norms, products, reductions, windows
 from dispatch.impls.lowering.plan import Plan, Target
 
 LOWERINGS: dict[str, Callable[[Plan], None]] = {
@@ -16,7 +16,8 @@ LOWERINGS: dict[str, Callable[[Plan], None]] = {
     **movement.LOWERINGS,
     **reductions.LOWERINGS,
     **norms.LOWERINGS,
-    **pooling.LOWERINGS,
+    **windows.LOWERINGS,
+    "matmul": products.lower,
 }
 
 #: The layouts that the adapter may turn a blocked tensor into, where `takes_blocked` is false.
@@ -53,7 +54,7 @@ def takes_blocked(problem: Problem) -> bool:
         return True
     step, x = problem.steps[0], problem.operands[0]
     if step.family in ("matmul", "conv", "pool"):
-        return step.family == "pool" and all(desc.channel_axis == step.attr("channel_axis") for desc in blocked)
+        return step.family == "pool" and all((d.ndim, d.channel_axis) == (4, step.attr("channel_axis")) for d in blocked)
     if step.op == "take":
         return not x.blocking or x.channel_axis != step.attr("axis")
     if step.op == "concatenate":

@@ -38,7 +38,7 @@ def lower(plan: Plan) -> None:
 
 
 @memoised
-def _zero_program(itemsize: int) -> Program:
+def zero_program(itemsize: int) -> Program:
     program = Program()
     program.store("lanes", const(0, np.dtype(f"u{itemsize}")))
     return program
@@ -54,4 +54,4 @@ def zero_pad_lanes(plan: Plan) -> None:
             raw, axis = desc.padded(), desc.channel_axis
             lanes = view_of(buffer, raw).starting_at(axis, raw.shape[axis] - 1).starting_at(axis + 1, used)
             shape = (*raw.shape[:axis], 1, desc.block - used, *raw.shape[axis + 2 :])
-            plan.launch(_zero_program(desc.dtype.itemsize), shape, {"lanes": lanes})
+            plan.launch(zero_program(desc.dtype.itemsize), shape, {"lanes": lanes})

@@ -109,8 +109,7 @@ def _merge(plan: Plan, program: Program, shape: Shape, views: Views, reduced: li
     """Launch a program that stores a few values for each row. Their views are broadcast along the reduced axes."""
     rows = tuple([1 if axis in reduced else size for axis, size in enumerate(shape)])
     slots = [program.slots[slot] for slot, _ in program.stores]
-    lead = views[program.slots[0].name]
-    order = sorted(range(len(shape)), key=lambda axis: -lead.strides[axis])
+    order = views[program.slots[0].name].order
     values: Views = {slot.name: plan.scratch(rows, slot.dtype, order) for slot in slots}
     plan.launch(program, shape, views | values, reduced)
     return {name: view._replace(strides=view.strides[:-1]) for name, view in values.items()}
@@ -136,7 +135,7 @@ def over_axes(plan: Plan) -> None:
     if plan.target.fuses(nests(shape, reduced, [views[0]])[0], sweeps=True):
         plan.launch(make(plan.signature, "whole"), shape, views, reduced)
         return
-    pieces, partials = fold_pieces(plan, make(plan.signature, "pieces"), views, reduced)
+    pieces, partials = fold_pieces(plan, make(plan.signature, "pieces"), shape, views, reduced)
     rows = _merge(plan, make(plan.signature, "merge"), pieces, _with_pieces(views) | partials, [len(shape)])
     plan.launch(make(plan.signature, "apply"), shape, views | rows)
 
@@ -171,7 +170,7 @@ def over_channels(plan: Plan) -> None:
         return
 
     # Statistics of single channels, so that the edge of a group may fall anywhere in a block or a vector.
-    pieces, partials = fold_pieces(plan, program("pieces"), views, spatial)
+    pieces, partials = fold_pieces(plan, program("pieces"), x.shape, views, spatial)
     weights = by_group({index: views[index] for name, index in step.args if name != "x"})
     merged = by_group(partials) | _with_pieces(weights)
     rows = _merge(plan, program("merge"), grouped(pieces), merged, [axis + 1, x.ndim + 1])

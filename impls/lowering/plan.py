@@ -20,7 +20,7 @@ Views = dict[Hashable, View]
 class Target(Protocol):
     """What a back end decides about a plan."""
 
-    #: Whether a small launch is cheap enough to compute per-channel values ahead of a map.
+    #: Whether small launches are cheap, such as one for per-channel values or for the border of an image.
     hoists: bool
     fp64: bool
 

@@ -15,19 +15,19 @@ from dispatch.impls.lowering.views import NO_MEMORY, View, constant_view, nests
 from dispatch.impls.program import Program, identity
 
 
-def fold_pieces(plan: Plan, program: Program, views: Views, reduced: Collection[int]) -> tuple[Shape, Views]:
-    """Launch a program that stores partial values for each piece of each row of the first operand.
+def fold_pieces(plan: Plan, program: Program, space: Shape, views: Views, reduced: Collection[int]) -> tuple[Shape, Views]:
+    """Launch a program that stores partial values for each piece of each row.
 
     Gives their shape, which has 1 for each reduced axis and a last axis of pieces, and their views.
     """
-    x = plan.problem.operands[0]
-    nest = nests(x.shape, reduced, [views[0]])[0]
+    lead, rank = views[program.slots[0].name], len(space)
+    nest = nests(space, reduced, [lead])[0]
     piece = plan.target.piece_length(nest)
-    shape = (*[1 if axis in reduced else size for axis, size in enumerate(x.shape)], -(-nest.length // piece))
-    order = [*x.order, x.ndim] if not nest.across_rows else [x.ndim, *x.order]
+    shape = (*[1 if axis in reduced else size for axis, size in enumerate(space)], -(-nest.length // piece))
+    order = [rank, *lead.order] if nest.across_rows else [*lead.order, rank]
     slots = [program.slots[slot] for slot, _ in program.stores]
     partials: Views = {slot.name: plan.scratch(shape, slot.dtype, order) for slot in slots}
-    plan.launch(program, x.shape, views | partials, reduced, piece)
+    plan.launch(program, space, views | partials, reduced, piece)
     return shape, partials
 
 
@@ -102,7 +102,7 @@ def lower(plan: Plan) -> None:
     if plan.target.fuses(nests(x.shape, reduced, [inputs[0]])[0], sweeps=False):
         plan.launch(program("whole"), x.shape, inputs | placed(rank), reduced)
         return
-    shape, partials = fold_pieces(plan, program("pieces"), inputs, reduced)
+    shape, partials = fold_pieces(plan, program("pieces"), x.shape, inputs, reduced)
     if "where" in partials:
         partials["position"] = partials["where"]
     plan.launch(program("merge"), shape, partials | placed(rank + 1), (rank,))

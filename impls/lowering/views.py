@@ -19,6 +19,11 @@ class View(NamedTuple):
     block: int = 1
     axis: int = 0
 
+    @property
+    def order(self) -> list[int]:
+        """The axes from outermost to innermost."""
+        return sorted(range(len(self.strides)), key=lambda axis: -abs(self.strides[axis]) or -(1 << 62))
+
     def placed(self, axes: Sequence[int], rank: int) -> "View":
         """In a space of `rank` axes, of which this view's own are `axes`. It is broadcast along the others."""
         strides = [0] * rank
@@ -99,18 +104,20 @@ def _distance(axis: Axis) -> int:
     return abs(axis.strides[0]) or 1 << 62
 
 
-def _merged(axes: list[Axis]) -> list[Axis]:
-    if len(axes) < 2:
-        return axes
-    axes.sort(key=_distance, reverse=True)
-    merged = [axes[0]]
+def merged(axes: Sequence[Axis]) -> list[Axis]:
+    """With each axis that continues the next one joined to it."""
+    result = list(axes[:1])
     for axis in axes[1:]:
         size, strides = axis
-        if merged[-1].strides == tuple([stride * size for stride in strides]):
-            merged[-1] = Axis(merged[-1].size * size, strides)
+        if result[-1].strides == tuple([stride * size for stride in strides]):
+            result[-1] = Axis(result[-1].size * size, strides)
         else:
-            merged.append(axis)
-    return merged
+            result.append(axis)
+    return result
+
+
+def _in_order(axes: list[Axis]) -> list[Axis]:
+    return merged(sorted(axes, key=_distance, reverse=True)) if len(axes) > 1 else axes
 
 
 def _pieces(size: int, blocks: list[int]) -> Iterator[tuple[int, list[tuple[int, int]]]]:
@@ -145,4 +152,4 @@ def nests(shape: Shape, reduced: Collection[int], views: Sequence[View]) -> list
                 cut[-1][side].extend(steps)  # type: ignore[union-attr]
         assert side == 1 or len(cut) == len(boxes), "a row cannot span launches; see takes_blocked"
         boxes = cut
-    return [Nest(box.offsets, _merged(box.kept), _merged(box.reduced)) for box in boxes]
+    return [Nest(box.offsets, _in_order(box.kept), _in_order(box.reduced)) for box in boxes]

@@ -165,6 +165,8 @@ def arrange(launch: Launch) -> Arrangement:
             else:
                 columns = True
     rows = kept.pop() if kept else unit
+    if turned:
+        return in_blocks(launch, kept, rows, run, 4 * TURN_ROWS, piece, True)
     period, along = short.size, rows if columns else run
     modes = [_mode(stride, lane, period) for stride, lane in zip(along.strides, short.strides, strict=True)]
     if along is unit:
@@ -172,13 +174,7 @@ def arrange(launch: Launch) -> Arrangement:
         modes = [DENSE] * len(modes)
     varies = tuple([stride != 0 for stride in run.strides] if columns else [mode != FIXED for mode in modes])
     length, workspace = volume(runs) * run.size, 0
-    if turned:
-        for slot, mode in enumerate(modes):
-            if mode == STRIDED and rows.strides[slot] == 1 and program.slots[slot].use == "load":
-                modes[slot] = TURNED
-                workspace += TURN_ROWS * turn_pitch(program.slots[slot].dtype.itemsize)
-        block = 4 * TURN_ROWS
-    elif columns:
+    if columns:
         passes_twice = program.sweeps or len(program.stages) > 1
         wanted = min(CACHED // piece if passes_twice else MAX_COLUMNS, max(TASK // piece, nest.rows * launch.pieces // 32))
         block = _even(rows.size, max(64, min(wanted, MAX_COLUMNS - 64)) if wanted < MAX_COLUMNS else MAX_COLUMNS, 32)
@@ -193,6 +189,18 @@ def arrange(launch: Launch) -> Arrangement:
     return Arrangement(launch, variant, kept, rows, runs, run, short, piece, block, tasks, workspace)
 
 
+def in_blocks(launch: Launch, outer: list[Axis], rows: Axis, run: Axis, block: int, piece: int, turned: bool) -> Arrangement:
+    """A map whose tasks are `block` rows by `piece` elements."""
+    program, modes, workspace = launch.program, [_mode(stride, 0, 1) for stride in run.strides], 0
+    for slot, mode in enumerate(modes):
+        if turned and mode == STRIDED and rows.strides[slot] == 1 and program.slots[slot].use == "load":
+            modes[slot] = TURNED
+            workspace += TURN_ROWS * turn_pitch(program.itemsizes[slot])
+    variant = Variant(False, lanes_of(program), 1, tuple(modes), tuple([mode != FIXED for mode in modes]), False)
+    tasks, unit = volume(outer) * -(-rows.size // block) * -(-run.size // piece), Axis(1, (0,) * len(modes))
+    return Arrangement(launch, variant, outer, rows, [], run, unit, piece, block, tasks, workspace)
+
+
 def turn_pitch(itemsize: int) -> int:
     """The bytes of a row of a transposed tile: an odd number of cache lines, so that rows fall in different sets."""
     return TURN_COLUMNS * itemsize + 64
@@ -205,7 +213,7 @@ def table(arranged: Arrangement, arguments: int, streams: bool) -> list[int]:
     numbers = [-(-length // piece), piece, length, run.size, -(-rows.size // block), block, rows.size]
     numbers += (len(outer), len(runs), streams)
     sizes = launch.program.itemsizes
-    fields = (launch.nest.offsets, launch.piece_strides, rows.strides, run.strides, short.strides)
+    fields = (launch.program.distances(launch.nest.offsets), launch.piece_strides, rows.strides, run.strides, short.strides)
     for buffer, size, offset, a, b, c, d in zip(launch.buffers, sizes, *fields, strict=True):
         numbers += (buffer if buffer >= 0 else arguments, offset * size, a * size, b * size, c * size, d * size)
     for axis in (*reversed(outer), *reversed(runs)):

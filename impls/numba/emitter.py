@@ -37,7 +37,9 @@ class Emitter:
 
     def __init__(self, program: Program, variant: Variant) -> None:
         self.program, self.variant = program, variant
-        self.slots = range(len(program.slots))
+        #: Only the first slot of a family has pointers of its own. The others lie at a distance from those.
+        self.leaders = program.leaders
+        self.slots = sorted(set(self.leaders))
         self._cells: dict[Hashable, ir.Value] = {}
         self._varying: set[Expr] = set()
         for node in program.nodes:
@@ -58,7 +60,14 @@ class Emitter:
         builder.store(value, self.cell(builder, name, value.type))
 
     def field(self, builder: Builder, slot: int, field: int) -> ir.Value:
-        return self.get(builder, "field", slot, field)
+        return self.get(builder, "field", self.leaders[slot], field)
+
+    def pointer(self, builder: Builder, base: str, slot: int) -> ir.Value:
+        address = self.get(builder, base, self.leaders[slot])
+        if self.leaders[slot] == slot:
+            return address
+        distance = advanced(builder, self.get(builder, "table"), arrange.HEADER + slot * arrange.FIELDS + arrange.OFFSET, 8)
+        return builder.add(address, read(builder, distance, WORD))
 
     def roots(self, stage: Stage | None) -> Sequence[Expr]:
         return self.program.stored if stage is None else stage.terms
@@ -73,9 +82,9 @@ class Emitter:
         self.put(builder, table, "table")
         self.put(builder, workspace, "workspace")
         starts = {}
-        for slot, (_, _, use) in enumerate(self.program.slots):
+        for slot in self.slots:
             fields = [entry(table, arrange.HEADER + slot * arrange.FIELDS + field) for field in range(arrange.FIELDS)]
-            if use != "index":
+            if self.program.slots[slot].use != "index":
                 starts[slot] = fields[arrange.OFFSET] = builder.add(fields[arrange.OFFSET], entry(pointers, fields[0]))
             if self.variant.modes[slot] == DENSE:
                 size = self.program.itemsizes[slot]
@@ -84,11 +93,10 @@ class Emitter:
             for field, value in enumerate(fields):
                 self.put(builder, value, "field", slot, field)
         streams = builder.icmp_unsigned("!=", entry(table, arrange.STREAMS), WORD(0))
-        for slot, _ in self.program.stores:
+        result = self.leaders[self.program.stores[-1][0]]
+        for slot in starts.keys() - {result}:
             # In place, the lines are in the cache already.
-            apart = [builder.icmp_unsigned("!=", starts[slot], start) for other, start in starts.items() if other != slot]
-            for test in apart:
-                streams = builder.and_(streams, test)
+            streams = builder.and_(streams, builder.icmp_unsigned("!=", starts[slot], starts[result]))
         self.put(builder, streams, "streams")
 
     def end(self, builder: Builder) -> None:
@@ -97,9 +105,9 @@ class Emitter:
 
     def _seek(self, builder: Builder, index: ir.Value, reduced: bool, source: str, target: str) -> None:
         """Add the offsets of position `index` among the outer kept or reduced axes."""
-        table, width = self.get(builder, "table"), 8 * (1 + len(self.slots))
+        table, width = self.get(builder, "table"), 8 * (1 + len(self.leaders))
         ranks = [read(builder, advanced(builder, table, n, 8), WORD) for n in (arrange.KEPT_RANK, arrange.REDUCED_RANK)]
-        axes = advanced(builder, table, arrange.HEADER + len(self.slots) * arrange.FIELDS, 8)
+        axes = advanced(builder, table, arrange.HEADER + len(self.leaders) * arrange.FIELDS, 8)
         axes = advanced(builder, axes, ranks[0], width) if reduced else axes
         for slot in self.slots:
             self.put(builder, self.get(builder, source, slot), target, slot)
@@ -192,6 +200,9 @@ class Emitter:
                 for value in (access.address, access.stride, access.lane_stride)
             )
             groups = memory.constant(kind, [lane // access.period for lane in lanes])
+            if access.count is not None:
+                last = tile(builder, builder.trunc(builder.sub(access.count, WORD(1)), kind), evaluate.lanes)
+                groups = builder.select(builder.icmp_signed("<", groups, last), groups, last)
             places = memory.constant(kind, [lane % access.period for lane in lanes])
             return builder.add(start, builder.add(builder.mul(groups, stride), builder.mul(places, lane_stride)))
         offsets = evaluate(node.args[0])
@@ -204,6 +215,7 @@ class Emitter:
 
     def _settled(self, stage: Stage | None) -> list[Expr]:
         """The largest expressions of a pass that do not change along a run."""
+
         def stops(node: Expr) -> bool:
             return node not in self._varying or (stage is None and node in self._stashed)
 
@@ -255,7 +267,7 @@ class Emitter:
         evaluate = self.evaluator(builder, "run", lanes, step, count, stage)
         values = [evaluate(root) for root in self.roots(stage)]
         if stage is None:
-            streams = self.get(builder, "streams", kind=BIT)
+            streams = self.get(builder, "streams", kind=BIT) if len(values) <= 2 else None
             for (slot, _), value in zip(self.program.stores, values, strict=True):
                 self.access(builder, slot, "run", step, lanes, count).store(value, streams)
             return
@@ -302,22 +314,23 @@ class RowEmitter(Emitter):
         self.narrow = math.lcm(variant.lanes, period)
         # Several registers at once hide the latency of a chain, until a long formula runs out of registers.
         registers = 4 if program.operations[0] < 24 * (variant.lanes // 8 or 1) else 2
-        registers = 1 if set(variant.modes) - {DENSE, FIXED, TURNED} or "pow" in program.ops else registers
+        registers = 1 if set(variant.modes) - {DENSE, FIXED, TURNED} or program.operations[0] > 100 else registers
         self.wide = self.narrow * (registers if self.narrow == variant.lanes else min(registers, 2 if period == 16 else 1))
         self.widths = sorted({self.wide, self.narrow}, reverse=True)
-        self._turned = [slot for slot in self.slots if variant.modes[slot] == TURNED]
+        self._turned = [slot for slot, mode in enumerate(variant.modes) if mode == TURNED]
 
     def access(self, builder: Builder, slot: int, base: str, step: ir.Value | None, lanes: int, count: ir.Value) -> Access:
         dtype, mode, period = self.program.slots[slot].dtype, self.variant.modes[slot], self.variant.period
         stride, lane_stride = (self.field(builder, slot, field) for field in (arrange.STRIDE, arrange.LANE_STRIDE))
-        address = self.get(builder, base, slot)
+        address = self.pointer(builder, base, slot)
         if mode == TURNED:
             row = builder.and_(self.get(builder, "row number"), WORD(arrange.TURN_ROWS - 1))
             address = advanced(builder, self._tile(builder, slot), row, arrange.turn_pitch(dtype.itemsize))
             mode, stride, count = DENSE, WORD(dtype.itemsize), None
             step = builder.sub(step, self.get(builder, "first step"))
         address = address if step is None else advanced(builder, address, step, stride)
-        return Access(builder, dtype, STRIDED if lanes == period else mode, address, stride, lane_stride, lanes // period, period, count)
+        mode = STRIDED if lanes == period else mode
+        return Access(builder, dtype, mode, address, stride, lane_stride, lanes // period, period, count, self.wide == self.narrow)
 
     def row_value(self, builder: Builder, node: Expr, dtype: np.dtype) -> ir.Value:
         return self.cell(builder, node, ir.VectorType(element_type(dtype), self.row_lanes))
@@ -326,8 +339,8 @@ class RowEmitter(Emitter):
         place = builder.add(step, self.get(builder, "stash shift"))
         return advanced(builder, self.get(builder, "workspace"), place, node.dtype.itemsize * self.variant.period)
 
-    def enter_row(self, builder: Builder, row: ir.Value) -> None:
-        self.put(builder, row, "row number")
+    def enter_row(self, builder: Builder, row: ir.Value, within_task: ir.Value) -> None:
+        self.put(builder, within_task, "row number")
         self.seek_row(builder, row)
 
     def enter_run(self, builder: Builder, run: ir.Value, stash_shift: ir.Value, *, stage: Stage | None) -> None:
@@ -351,7 +364,7 @@ class RowEmitter(Emitter):
         lanes = self.variant.lanes
         for slot in self._turned:
             size, stride = self.program.itemsizes[slot], self.field(builder, slot, arrange.STRIDE)
-            corner = advanced(builder, advanced(builder, self.get(builder, "row", slot), row, size), step, stride)
+            corner = advanced(builder, advanced(builder, self.pointer(builder, "row", slot), row, size), step, stride)
             columns = Access(builder, np.dtype(f"u{size}"), DENSE, corner, stride, WORD(0), lanes, count=steps)
             target = advanced(builder, self._tile(builder, slot), row, arrange.turn_pitch(size))
             target = advanced(builder, target, builder.sub(step, self.get(builder, "first step")), size)
@@ -377,7 +390,7 @@ class ColumnEmitter(Emitter):
 
     def access(self, builder: Builder, slot: int, base: str, step: ir.Value | None, lanes: int, count: ir.Value) -> Access:
         stride = self.field(builder, slot, arrange.ROW_STRIDE)
-        address = advanced(builder, self.get(builder, base, slot), self.get(builder, "column"), stride)
+        address = advanced(builder, self.pointer(builder, base, slot), self.get(builder, "column"), stride)
         if step is not None:
             address = advanced(builder, address, step, self.field(builder, slot, arrange.STRIDE))
         dtype, mode = self.program.slots[slot].dtype, self.variant.modes[slot]

@@ -8,6 +8,7 @@ from llvmlite import ir
 from dispatch.impls.numba import threads as layout
 from dispatch.impls.numba.compiler import WORD, declared, features, hook, inline
 from dispatch.impls.numba.memory import advanced
+from dispatch.impls.numba.skeletons import run_kernel
 from dispatch.impls.numba.threads import ALARM, BUSY, END_TASK, LINE_WORDS, NEXT_TASK, STATE, WORKERS
 
 # The states of a worker. Only the caller offers and withdraws, and only the worker starts, ends and falls asleep.
@@ -35,13 +36,8 @@ def _pause(builder: ir.IRBuilder, spins: ir.Value) -> None:
             declared(builder, "sched_yield", ir.IntType(32))
 
 
-def _run_kernel(builder: ir.IRBuilder, kernel: Any, table: Any, pointers: Any, workspace: Any, first: Any, last: Any) -> None:
-    function = builder.inttoptr(kernel, ir.FunctionType(WORD, [WORD] * 5).as_pointer())
-    builder.call(function, [table, pointers, workspace, first, last])
-
-
 load = hook(lambda builder, base, index: builder.load_atomic(_word(builder, base, index), "acquire", 8))
-store, pause, run_kernel = hook(_store), hook(_pause), hook(_run_kernel)
+store, pause = hook(_store), hook(_pause)
 fetch_add = hook(lambda builder, base, index, n: builder.atomic_rmw("add", _word(builder, base, index), n, "monotonic"))
 exchange = hook(lambda builder, base, index, new: builder.atomic_rmw("xchg", _word(builder, base, index), new, "seq_cst"))
 replace = hook(

@@ -70,6 +70,8 @@ class Access:
     period: int = 1
     #: How many of the groups exist, if perhaps not all. The others are neither read nor written.
     count: ir.Value | None = None
+    #: Whether a `count` is known to be short of the groups.
+    short: bool = False
 
     @property
     def kind(self) -> ir.VectorType:
@@ -129,8 +131,8 @@ class Access:
         if self.mode == FIXED:
             lanes = [advanced(builder, self.address, lane, self.lane_stride) for lane in range(self.period)]
             return self.as_value(tile(builder, self.from_scalars(lanes), self.kind.count))
-        if self.count is None:
-            return self.as_value(self._load(False))
+        if self.count is None or self.short:
+            return self.as_value(self._load(self.count is not None))
         incoming = []
         with builder.if_else(self._is_whole(), likely=True) as branches:
             for partial, branch in enumerate(branches):
@@ -164,7 +166,9 @@ class Access:
         """`streams` says whether to bypass the cache where that is possible."""
         builder = self.builder
         value = builder.zext(value, self.kind) if self.dtype == BOOL else value
-        if self.count is not None:
+        if self.count is not None and self.short:
+            self._store(value, True)
+        elif self.count is not None:
             with builder.if_else(self._is_whole(), likely=True) as branches:
                 for partial, branch in enumerate(branches):
                     with branch:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from llvmlite import ir
+
 from dispatch.impls.numba.arrange import BLOCK, BLOCKS, LENGTH, PIECE, PIECES, ROWS, RUN, TURN_ROWS, TURNED, Variant
 from dispatch.impls.numba.compiler import WORD, hook, inline
 from dispatch.impls.numba.emitter import ColumnEmitter, Emitter, RowEmitter
@@ -21,6 +23,11 @@ COLUMN_STEPS = 8
 entry = hook(lambda builder, table, index: read(builder, advanced(builder, table, index, 8), WORD))
 quotient = hook(lambda builder, a, b: builder.udiv(a, b))
 lesser = hook(lambda builder, a, b: builder.select(builder.icmp_signed("<", a, b), a, b))
+run_kernel = hook(
+    lambda builder, kernel, a, b, c, d, e: builder.call(
+        builder.inttoptr(kernel, ir.FunctionType(WORD, [WORD] * 5).as_pointer()), [a, b, c, d, e]
+    )
+)
 nothing = hook(lambda builder, a, b, c, d: None)
 
 
@@ -74,12 +81,12 @@ def _row_stage(emitter: RowEmitter, stage: Stage) -> Any:
 def _turner(emitter: RowEmitter) -> Any:
     turn, lanes = hook(emitter.turn), emitter.variant.lanes
 
-    def turn_strip(row: int, end: int, first: int, count: int) -> None:
+    def turn_strip(row: int, rows: int, first: int, count: int) -> None:
         step = first
         while row % TURN_ROWS == 0 and step < first + count:
             place = 0
-            while place < lesser(end - row, TURN_ROWS):
-                turn(place, end - row - place, step, first + count - step)
+            while place < lesser(rows, TURN_ROWS):
+                turn(place, rows - place, step, first + count - step)
                 place += lanes
             step += lanes
 
@@ -95,8 +102,8 @@ def _rows(emitter: RowEmitter) -> Any:
     def task(first_row: int, end: int, run: int, step: int, count: int, run_length: int) -> None:
         row = first_row
         while row < end:
-            enter_row(row)
-            turn_strip(row, end, step, count)
+            enter_row(row, row - first_row)
+            turn_strip(row - first_row, end - row, step, count)
             first_stage(run, step, count, run_length)
             second_stage(run, step, count, run_length)
             store(run, step, count, run_length)

@@ -1,8 +1,8 @@
 """The numba implementations of the memory-bound ops."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from dispatch.core import host
 from dispatch.core.implementation import Implementation, Kernel, Terms
@@ -12,6 +12,9 @@ from dispatch.impls.lowering.plan import Plan
 from dispatch.impls.lowering.views import volume
 from dispatch.impls.numba import arrange
 from dispatch.impls.numba.arrange import DENSE, FIXED, STRIDED, TURNED, Arrangement
+
+if TYPE_CHECKING:
+    from dispatch.impls.numba.threads import Job
 
 #: Below this many elements a kernel ends sooner than another thread could take the GIL and give it back.
 HOLDS_GIL = 4096
@@ -83,25 +86,19 @@ def threaded_terms(loads: Sequence[Load], threads: int) -> Terms:
     return terms
 
 
-def jobs_of(arrangements: Sequence[Arrangement], problem: Problem) -> list[Any]:
+def job_of(arranged: Arrangement, arguments: int, streams: bool = False) -> "Job":
     from dispatch.impls.numba import native, threads
 
-    # A result that cannot stay in the cache would only push out what could, and be read before it is overwritten.
-    streams = problem.result.nbytes > host.facts().l3_bytes / 2
-    jobs = []
-    for arranged in arrangements:
-        program, variant = arranged.launch.program, arranged.variant
+    program, variant = arranged.launch.program, arranged.variant
 
-        def define(program: Any = program, variant: Any = variant) -> Any:
-            from dispatch.impls.numba import skeletons
+    def define() -> Callable[..., int]:
+        from dispatch.impls.numba import skeletons
 
-            return skeletons.kernel(program, variant)
+        return skeletons.kernel(program, variant)
 
-        kernel = native.address(f"{program.digest}{tuple(variant)}", define)
-        stores_result = arranged.launch.buffers[program.stores[-1][0]] >= 0 and TURNED not in variant.modes
-        table = arrange.table(arranged, len(problem.operands) + 1, streams and stores_result)
-        jobs.append(threads.Job(kernel, arranged.tasks, table, arranged.workspace_bytes))
-    return jobs
+    kernel = native.address(f"{program.digest}{tuple(variant)}", define)
+    streams = streams and arranged.launch.buffers[program.stores[-1][0]] >= 0 and TURNED not in variant.modes
+    return threads.Job(kernel, arranged.tasks, arrange.table(arranged, arguments, streams), arranged.workspace_bytes)
 
 
 class Threaded(Implementation):
@@ -157,4 +154,6 @@ class Streaming(Threaded):
 
         plan, arrangements, _ = self._planned(problem)
         large = max(problem.result.size, problem.operands[0].size) > HOLDS_GIL
-        return threads.bind(jobs_of(arrangements, problem), len(problem.operands) + 1, plan.scratch_bytes, self.threads, large)
+        # A result that cannot stay in the cache would only push out what could, and be read before it is overwritten.
+        streams, arguments = problem.result.nbytes > host.facts().l3_bytes / 2, len(problem.operands) + 1
+        return threads.bind([job_of(arranged, arguments, streams) for arranged in arrangements], arguments, plan.scratch_bytes, self.threads, large)

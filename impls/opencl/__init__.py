@@ -2,11 +2,12 @@
 
 from dispatch.core.device import Device, DeviceFacts
 from dispatch.core.implementation import Implementation
+from dispatch.impls.opencl.matrix import SHAPES, Tiled
 from dispatch.impls.opencl.streaming import Streaming
-
-_VARIANTS = dict.fromkeys(("opencl:direct", "opencl:wide", "opencl:split"), Streaming)
-NAMES = tuple(_VARIANTS)
 
 
 def implementations(facts: DeviceFacts, device: Device | None) -> list[Implementation]:
-    return [kind(name, facts, device) for name, kind in _VARIANTS.items()]
+    return [
+        *(Streaming(f"opencl:{variant}", facts, device) for variant in ("direct", "wide", "split")),
+        *(Tiled(f"opencl:tile{side}", facts, device) for side in SHAPES),
+    ]

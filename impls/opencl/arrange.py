@@ -52,6 +52,29 @@ class Gpu(NamedTuple):
         return min(-(-nest.length // (pieces * trip)) * trip, nest.length)
 
 
+class Factor(NamedTuple):
+    """How a matrix tile fetches one of its factors."""
+
+    slot: int
+    #: Whether neighbours fetch along the inner index, and how many elements each takes at once.
+    along: bool
+    width: int
+    #: Whether it is an image with padding.
+    guarded: bool
+
+
+class Tile(NamedTuple):
+    """The macros of tile.cl."""
+
+    side: int
+    item: int
+    step: int
+    column_axes: int
+    row_axes: int
+    a: Factor
+    b: Factor
+
+
 class Variant(NamedTuple):
     """With a program, all that a kernel is compiled for."""
 
@@ -66,6 +89,7 @@ class Variant(NamedTuple):
     held: bool = False
     #: Whether the sizes are too many for the kernel's arguments, and come in a buffer.
     large: bool = False
+    tile: Tile | None = None
 
 
 class Arrangement(NamedTuple):
@@ -130,7 +154,7 @@ class Arranger:
     def variant(self, skeleton: str, lanes: int, depth: int, modes: Sequence[str], kept: int, **more: bool) -> Variant:
         slots, reduced = len(modes), len(self.reduced)
         large = 4 * (11 + 2 * slots + (kept + reduced) * (3 + slots)) + 16 * slots + 16 > ARGUMENT_BYTES
-        return Variant(skeleton, self.group, lanes, depth, tuple(modes), kept, reduced, large=large, **more)
+        return Variant(skeleton, self.group, lanes, depth, tuple(modes), kept, reduced, large=large, **more)  # type: ignore[arg-type]
 
     def map(self) -> Arrangement:
         self.group = min(self.group, 256)

@@ -19,11 +19,13 @@ from dispatch.impls.opencl.runtime import OpenClDevice
 class Bound:
     """One kernel object with its sizes set. A call sets only the buffers and offsets that differ from the last."""
 
-    def __init__(self, device: OpenClDevice, arranged: Arrangement, key: str, text: Any, sizes: bytes) -> None:
-        launch, variant = arranged.launch, arranged.variant
-        ops = launch.program.ops
+    def __init__(self, device: OpenClDevice, arranged: Arrangement) -> None:
+        launch, variant, sizes = arranged.launch, arranged.variant, arrange.shape_bytes(arranged)
+        key, ops = f"{launch.program.digest}{tuple(variant)}", launch.program.ops
+        text = partial(source.kernel_source, launch.program, variant)
         self.kernel = device.kernel(key, text, "div" in ops or ("sqrt" in ops and not launch.program.stages))
-        self.items, self.group = (arranged.groups * variant.group,), (variant.group,)
+        self.items: tuple[int, ...] = (arranged.groups * variant.group, *[launch.pieces] * bool(variant.tile))
+        self.group = (variant.group, 1)[: len(self.items)]
         self.offsets = list(launch.nest.offsets)
         slots = list(enumerate(launch.buffers))
         self.numbers = [(slot, buffer) for slot, buffer in slots if variant.modes[slot] == NUMBER]
@@ -42,12 +44,6 @@ class Bound:
             self.kernel.set_arg(2 + len(memory), device.fault)
 
 
-def bound(device: OpenClDevice, arranged: Arrangement) -> Bound:
-    program, variant = arranged.launch.program, arranged.variant
-    text = partial(source.kernel_source, program, variant)
-    return Bound(device, arranged, f"{program.digest}{tuple(variant)}", text, arrange.shape_bytes(arranged))
-
-
 class _Scratch:
     __slots__ = ("data",)
     offset = 0
@@ -56,7 +52,8 @@ class _Scratch:
         self.data = data
 
 
-def bind(device: OpenClDevice, launches: Sequence[Bound], scratch_bytes: int) -> Kernel:
+def bind(device: OpenClDevice, arrangements: Sequence[Arrangement], scratch_bytes: int) -> Kernel:
+    launches = [Bound(device, arranged) for arranged in arrangements]
     queue, events, enqueue = device.queue, device.events, cl.enqueue_nd_range_kernel
     checks = any(launch.checks for launch in launches)
 

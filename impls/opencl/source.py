@@ -5,9 +5,11 @@ from functools import cache, partial
 from importlib.resources import files
 from string import Template
 
+import numpy as np
+
 from dispatch.core.dtypes import BOOL, F64
-from dispatch.impls.expr import Expr, walk
-from dispatch.impls.opencl.arrange import NUMBER, TURNED, Variant
+from dispatch.impls.expr import Expr, cast, walk
+from dispatch.impls.opencl.arrange import NUMBER, TURNED, Factor, Tile, Variant
 from dispatch.impls.opencl.expressions import Block, c_type, literal
 from dispatch.impls.program import ATTEMPTS, COMBINE, Program, Stage, identity, is_fold
 
@@ -52,7 +54,7 @@ class Writer:
             "HELD": variant.held,
             "SWEEPS": self.program.sweeps,
             "ATTEMPTS": ATTEMPTS,
-            **({"FP64": 1} if F64 in self.program.dtypes else {}),
+            **({"FP64": 1} if F64 in (*self.program.dtypes, *(slot.dtype for slot in self.program.slots)) else {}),
             **more,
         }
         return "".join(f"#define {name} {int(value)}\n" for name, value in macros.items()) + skeleton("common")
@@ -75,6 +77,8 @@ class Writer:
             return f"row{self.numbers[node]}[ROW]"
         if node.op == "count":
             return "count"
+        if node.op == "product":
+            return "sum[i][j * LANES + lane]"
         if sweeping and node in self.kept:
             return f"{item}.kept{self.numbers[node]}[lane]"
         if node.op not in ("load", "sample", "index", "gather"):
@@ -184,9 +188,28 @@ class Writer:
             **self.sweep("item[d]" if program.sweeps else "head"),
         )
 
+    def _factor(self, name: str, factor: Factor, working: np.dtype) -> str:
+        n, block = factor.slot, self.block("")
+        dtype, slots = self.program.slots[n].dtype, [slot.name for slot in self.program.slots]
+        value, inside = block.of(lambda x: cast(x, working), dtype, "raw"), "1"
+        if factor.guarded:
+            row = slots.index("row")
+            inside = " && ".join(f"(uint)((int)call.word[{m}] + place.at[{m}]) < (uint)call.word[{m + 2}]" for m in (row, row + 1))
+        word, words = _words(dtype.itemsize, factor.width).split(", ")
+        return fill("factor", X=name, n=n, along=int(factor.along), width=factor.width, inside=inside, word=word, words=words, stored=c_type(dtype), conversion=block, value=value)
+
+    def tile(self, tile: Tile) -> str:
+        working = next(node.dtype for node in self.program.nodes if node.op == "product")
+        header = self.header(TILE=tile.side, ITEM=tile.item, STEP=tile.step, COLUMN_AXES=tile.column_axes, ROW_AXES=tile.row_axes)
+        types = f"typedef {c_type(working)} T;\ntypedef {c_type(working)}4 T4;"
+        factors = [types, self._factor("A", tile.a, working), self._factor("B", tile.b, working)]
+        return header + fill("tile", **self.frame(), **self.sweep("item"), factors=factors)
+
 
 def kernel_source(program: Program, variant: Variant) -> str:
     writer = Writer(program, variant)
+    if variant.tile:
+        return writer.tile(variant.tile)
     if variant.skeleton == "fold":
         return writer.header() + writer.fold()
     return writer.header() + fill(variant.skeleton, **writer.frame(), **writer.sweep("item[d]"), turned_loads=writer.turned_loads())

@@ -1,7 +1,7 @@
 """The OpenCL implementations of the memory-bound ops."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from dispatch.core.device import Device, DeviceFacts
@@ -88,6 +88,14 @@ def launch_terms(arranged: Arrangement, facts: DeviceFacts) -> dict[str, float]:
     }
 
 
+def summed(launches: Iterable[Terms]) -> Terms:
+    total: dict[str, float] = {"calls": 1}
+    for terms in launches:
+        for name, amount in terms.items():
+            total[name] = total.get(name, 0) + amount
+    return total
+
+
 class Streaming(OnDevice):
     """Whole rows in groups of 256 ("direct") or of 1024 ("wide"), or rows in pieces that are then merged ("split")."""
 
@@ -102,8 +110,8 @@ class Streaming(OnDevice):
 
     def unsupported(self, problem: Problem) -> str | None:
         if self.name != "opencl:direct":
-            if problem.steps[0].family not in ("norm", "softmax", "reduction") or problem.operand("mean") is not None:
-                return "it only differs from opencl:direct for reductions and norms"
+            if problem.steps[0].family not in ("norm", "softmax", "reduction", "matmul") or problem.operand("mean") is not None:
+                return "it only differs from opencl:direct for reductions, norms and matrix products"
             if self.name == "opencl:wide" and self.facts.max_group <= 256:
                 return f"{self.facts.name} has no work-groups above 256"
         return super().unsupported(problem)
@@ -115,15 +123,11 @@ class Streaming(OnDevice):
         return problem.memo[target]
 
     def terms(self, problem: Problem) -> Terms:
-        total: dict[str, float] = {"calls": 1}
-        for arranged in self._planned(problem, self.target)[1]:
-            for name, amount in launch_terms(arranged, self.facts).items():
-                total[name] = total.get(name, 0) + amount
-        return total
+        return summed(launch_terms(arranged, self.facts) for arranged in self._planned(problem, self.target)[1])
 
     def build(self, problem: Problem) -> Kernel:
         from dispatch.impls.opencl import launching
 
         device: Any = self.device
         plan, arrangements = self._planned(problem, self.target)
-        return launching.bind(device, [launching.bound(device, arranged) for arranged in arrangements], plan.scratch_bytes)
+        return launching.bind(device, arrangements, plan.scratch_bytes)

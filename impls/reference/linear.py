@@ -44,14 +44,12 @@ def conv2d(
 
 def _windows(x: Array, fill: Any, kernel_size: Pair, stride: Pair, padding: Pair, ceil_mode: bool, beyond: Any) -> Array:
     """The windows of images shaped (..., H, W): `fill` in the padding, and `beyond` where one sticks out of that."""
-    for axis, size, step, pad in zip((-2, -1), kernel_size, stride, padding, strict=True):
-        x = np.moveaxis(x, axis, 0)
-        length = len(x) + 2 * pad
+    x = np.pad(x, [(0, 0)] * (x.ndim - 2) + [(pad, pad) for pad in padding], constant_values=fill)
+    extra = []
+    for length, size, step, pad in zip(x.shape[-2:], kernel_size, stride, padding, strict=True):
         starts = [start for start in range(0, length - size + (step if ceil_mode else 1), step) if start < length - pad]
-        padded = np.full((max(length, starts[-1] + size), *x.shape[1:]), beyond, x.dtype)
-        padded[:length] = fill
-        padded[pad : length - pad] = x
-        x = np.moveaxis(padded[: starts[-1] + size], 0, axis)
+        extra.append((0, max(starts[-1] + size - length, 0)))
+    x = np.pad(x, [(0, 0)] * (x.ndim - 2) + extra, constant_values=beyond)
     return sliding_window_view(x, kernel_size, (-2, -1))[..., :: stride[0], :: stride[1], :, :]  # type: ignore[call-overload]
 
 

@@ -1,0 +1,179 @@
+"""How a contraction divides into register tiles, cache blocks and tasks. tile.py runs what is laid out here."""
+
+import math
+import platform
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dispatch.core import host
+from dispatch.impls.lowering.plan import Launch, Views
+from dispatch.impls.lowering.views import SCRATCH, Axis, Nest, View, merged, nests, volume
+from dispatch.impls.numba import arrange
+from dispatch.impls.numba.arrange import TURN_COLUMNS, Arrangement
+from dispatch.impls.program import Program
+
+# The words of the table. Those from SEGMENTS on are offsets in bytes: into the table, and from STARTS on the workspace.
+(
+    SUMS, MAP, ARGUMENTS, ITEMSIZE, A_BUFFER, A_OFFSET, B_BUFFER, ROWS, COLUMNS, INNER, RUN, HEIGHT, STEP_BYTES,
+    MOST_STRETCH, TALL, WIDE, PITCH, ROW_BLOCKS, COLUMN_BLOCKS, BY_ROWS, TURNED, BATCH_RANK, ROW_RANK,
+    SEGMENTS, BATCH_AXES, ROW_AXES, MAP_TABLE, STARTS, BLOCK, MAP_WORKSPACE, TABLE_WORDS,
+) = range(31)  # fmt: skip
+# The words at the start of the workspace, through which a task tells a tile what to do.
+SEGMENT, SEGMENT_START, STRETCH, ADDS, AHEAD, PACE, STATE_WORDS = range(7)
+
+#: The bytes of each row of A that a tile takes at a time. All its rows then fill under half of an L1 cache.
+STRETCH_BYTES = 1536
+
+
+class Registers(NamedTuple):
+    """The shape of a tile."""
+
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+
+def registers_for(columns: int, dtype: np.dtype) -> Registers:
+    """The tile that wastes least on this many columns. Each leaves registers for one step of A and B."""
+    lanes = arrange.vector_bytes() // dtype.itemsize
+    many = arrange.vector_bytes() == 64 or platform.machine() in ("aarch64", "arm64")
+    shapes = [(6, 4), (8, 3), (8, 2), (8, 1)] if many else [(6, 2), (4, 3), (8, 1)]
+
+    def cycles(shape: tuple[int, int]) -> float:
+        """For one row. A processor does two loads and two multiply-adds in a cycle."""
+        rows, vectors = shape
+        return -(-columns // (vectors * lanes)) * max(rows * vectors, 1.25 * (rows + vectors)) / rows
+
+    return Registers(*min(shapes, key=cycles), lanes)
+
+
+class Axes(NamedTuple):
+    """A contraction's axes by their part in a matrix product. Strides are of the epilogue's slots, then of A and B."""
+
+    offsets: tuple[int, ...]
+    batch: list[Axis]
+    rows: list[Axis]
+    columns: Axis
+    inner: list[Axis]
+
+
+def sorted_axes(shape: tuple[int, ...], reduced: Sequence[int], views: Views, epilogue: Program) -> Axes:
+    nowhere = View(SCRATCH, 0, (0,) * len(shape))
+    slots = [nowhere if slot.name == "product" else views[slot.name] for slot in epilogue.slots]
+    (nest,) = nests(shape, reduced, [*slots, views[0], views[1]])
+    unit = Axis(1, (0,) * len(nest.offsets))
+    columns = next((axis for axis in reversed(nest.kept) if axis.strides[-1] and not axis.strides[-2]), unit)
+    rows = [axis for axis in nest.kept if not axis.strides[-1]]
+    # To the epilogue the rows have to be one axis.
+    while len(merged([Axis(axis.size, axis.strides[:-2]) for axis in rows])) > 1:
+        rows.pop(0)
+    batch = [axis for axis in nest.kept if axis is not columns and not any(axis is row for row in rows)]
+    inner = sorted(nest.reduced, key=lambda axis: -abs(axis.strides[-2]))
+    return Axes(nest.offsets, batch or [unit], rows or [unit], columns, inner or [unit])
+
+
+def panels_of(axes: Axes, width: int) -> tuple[tuple[int, ...], View, View, int]:
+    """For packing B from buffer 0 into buffer 1: the space, the two views, and the packed elements."""
+    own = [*(Axis(axis.size if axis.strides[-1] else 1, axis.strides) for axis in axes.batch), axes.columns, *axes.inner]
+    place, step, strides = len(axes.batch), width, []
+    for n, axis in reversed(list(enumerate(own))):
+        strides.append(step if axis.size > 1 or n == place else 0)
+        step *= -(-axis.size // width) if n == place else axis.size
+    source = View(0, axes.offsets[-1], tuple(axis.strides[-1] for axis in own))
+    return tuple(axis.size for axis in own), source, View(1, 0, tuple(reversed(strides)), width, place), step
+
+
+def _parts(total: int, most: int, multiple: int) -> int:
+    return -(-total // (-(-total // max(most // multiple * multiple, multiple)) * multiple)) * multiple
+
+
+@lru_cache(maxsize=256)
+def _block(rows: int, columns: int, inner: int, batches: int, size: int, registers: Registers, threads: int) -> tuple[int, int]:
+    """The block of a task that lets the busiest thread end soonest. Each block reads its edges of A and B anew."""
+    room, stretch = host.facts().l2_bytes // size, min(inner, STRETCH_BYTES // size)
+    # A stretch of the panels and the block itself share the L2 cache. When all of B stays there, L1 is the place.
+    widest = min(room // (3 * stretch), 1024)
+    area = 6144 if inner * columns <= room // 2 else room // 4
+    options = []
+    for wide in {_parts(columns, widest >> shift, registers.width) for shift in range(5)}:
+        for tall in {_parts(rows, min(area // wide, TURN_COLUMNS - registers.rows) >> shift, registers.rows) for shift in range(4)}:
+            tasks = batches * -(-rows // tall) * -(-columns // wide)
+            # Half a task more for threads that do not start or run evenly.
+            options.append(((-(-tasks // threads) + (threads > 1) / 2) * (tall * wide + 6 * tall + 8 * wide), tall, wide))
+    return min(options)[1:]
+
+
+class Tiling(NamedTuple):
+    axes: Axes
+    registers: Registers
+    dtype: np.dtype
+    a_buffer: int
+    tall: int
+    wide: int
+    epilogue: Arrangement
+    turned: bool
+
+    @property
+    def tasks(self) -> int:
+        return self.epilogue.tasks
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        """The batches, rows, columns and inner size."""
+        return volume(self.axes.batch), volume(self.axes.rows), self.axes.columns.size, volume(self.axes.inner)
+
+
+def pitch_of(wide: int, dtype: np.dtype) -> int:
+    """A line more than a row needs, so that the rows of a block fall in different cache sets."""
+    return wide + 64 // dtype.itemsize
+
+
+def tiling(axes: Axes, views: Views, epilogue: Program, dtype: np.dtype, threads: int, block_buffer: int) -> Tiling:
+    registers, rows = registers_for(axes.columns.size, dtype), volume(axes.rows)
+    tall, wide = _block(rows, axes.columns.size, volume(axes.inner), volume(axes.batch), dtype.itemsize, registers, threads)
+    names = [slot.name for slot in epilogue.slots]
+
+    def for_map(size: int, strides: Sequence[int], in_block: int) -> Axis:
+        return Axis(size, tuple(in_block if name == "product" else stride for name, stride in zip(names, strides, strict=False)))
+
+    down, across = for_map(rows, axes.rows[-1].strides, pitch_of(wide, dtype)), for_map(*axes.columns, 1)
+    outer = [for_map(*axis, 0) for axis in axes.batch if axis.size > 1]
+    turned = down.strides[0] == 1 and across.strides[0] != 1
+    buffers = tuple(block_buffer if name == "product" else views[name].buffer for name in names)
+    launch = Launch(epilogue, buffers, Nest(axes.offsets[:-2], [*outer, down, across], []), 1, (0,) * len(names))
+    shape = (across, down, wide, tall) if turned else (down, across, tall, wide)
+    return Tiling(axes, registers, dtype, views[0].buffer, tall, wide, arrange.in_blocks(launch, outer, *shape, turned), turned)
+
+
+def table(tiled: Tiling, kernels: Sequence[int], map_table: Sequence[int], b_buffer: int, arguments: int) -> tuple[list[int], int]:
+    """The table of tile.run_tasks, and the bytes of its workspace."""
+    axes, registers, size, (_, rows, columns, inner) = tiled.axes, tiled.registers, tiled.dtype.itemsize, tiled.sizes
+    *outer, run = merged([Axis(axis.size, axis.strides[-2:-1]) for axis in axes.inner])
+    if run.strides[0] != 1:
+        outer, run = [*outer, run], Axis(1, (1,))
+    segments: Any = np.zeros(1, np.int64)
+    for count, (stride,) in outer:
+        segments = np.add.outer(segments, np.arange(count) * stride * size).ravel()
+    packed = panels_of(axes, registers.width)[2].strides
+    lists = [
+        segments.tolist(),
+        [n for axis, b in zip(axes.batch[::-1], packed[len(axes.batch) - 1 :: -1], strict=True) for n in (axis.size, axis.strides[-2] * size, b * size)],
+        [n for axis in reversed(axes.rows) for n in (axis.size, axis.strides[-2] * size, 0)],
+        map_table,
+    ]
+    pitch, stretch = pitch_of(tiled.wide, tiled.dtype), _parts(inner, STRETCH_BYTES // size, 4)
+    words = [*kernels, arguments, size, tiled.a_buffer if tiled.a_buffer >= 0 else arguments, axes.offsets[-2] * size, b_buffer]
+    words += (rows, columns, inner, run.size, registers.rows, registers.width * size, stretch, tiled.tall, tiled.wide, pitch)
+    by_rows = inner * columns * size <= host.facts().l2_bytes // 2 or rows > columns
+    words += (-(-rows // tiled.tall), -(-columns // tiled.wide), by_rows, tiled.turned, len(axes.batch), len(axes.rows))
+    words += (8 * (TABLE_WORDS + sum(map(len, lists[:n]))) for n in range(len(lists)))
+    areas = [8 * (STATE_WORDS + arguments + 2), 8 * (tiled.tall + registers.rows), tiled.tall * pitch * size, tiled.epilogue.workspace_bytes]
+    ends = np.cumsum([64 * math.ceil(area / 64) for area in areas]).tolist()
+    return [*words, *ends[:-1], *(n for part in lists for n in part)], ends[-1]

@@ -1,0 +1,105 @@
+// Matrix products and convolutions. A group computes TILE x TILE of the product, and a work-item ITEM x ITEM of that.
+//
+// The kept axes are COLUMN_AXES along which only factor B moves, then ROW_AXES along which only A does, then the batch.
+// The reduced axes are the inner index, and `piece` of it is one group's share. A convolution's patches are never
+// copied: they are just more axes, and its padding is a test of each position.
+
+#define SIDE (TILE / ITEM)
+#define QUADS (ITEM / 4)
+// Four more than a row needs, so that work-items which store down a column meet different banks.
+#define PITCH (TILE + 4)
+
+typedef struct {
+    $members
+} Item;
+
+// Each factor is fetched WIDTH elements at a time, by neighbours that lie along the inner index or across it.
+#define FETCHES(X) (TILE * STEP / (X##_WIDTH * GROUP))
+#define INNER_OF(X, j) (X##_ALONG ? (id + (j) * GROUP) % (STEP / X##_WIDTH) * X##_WIDTH : (id + (j) * GROUP) / (TILE / X##_WIDTH))
+#define OUTER_OF(X, j) (X##_ALONG ? (id + (j) * GROUP) / (STEP / X##_WIDTH) : (id + (j) * GROUP) % (TILE / X##_WIDTH) * X##_WIDTH)
+
+// Past the edge of the product a fetch repeats the last position, and its sums are never stored.
+#define AIM(X, first_axis, end_axis, start, count) \
+    Place X##_place[FETCHES(X)]; \
+    T X##_next[FETCHES(X)][X##_WIDTH]; \
+    EACH(j, FETCHES(X)) { \
+        X##_place[j] = origin; \
+        LOCATE(X##_place[j], kept, first_axis, end_axis, min(start + OUTER_OF(X, j), count - (X##_ALONG ? 1 : X##_WIDTH))) \
+    }
+
+#define FETCH(X, from) EACH(j, FETCHES(X)) { \
+    Place place = X##_place[j]; \
+    LOCATE(place, reduced, 0, REDUCED, from + INNER_OF(X, j)) \
+    X##_Vector raw; \
+    EACH(lane, X##_WIDTH) raw.lane[lane] = 0; \
+    if (from + INNER_OF(X, j) < end && X##_INSIDE) X##_LOAD; \
+    EACH(lane, X##_WIDTH) X##_next[j][lane] = X##_value(raw.lane[lane]); \
+}
+
+#define PUBLISH(X, buffer) EACH(j, FETCHES(X)) { \
+    local T *to = (local T *)X##_tile[buffer] + INNER_OF(X, j) * PITCH + OUTER_OF(X, j); \
+    if (X##_WIDTH == 4 && !X##_ALONG) *(local T4 *)to = vload4(0, X##_next[j]); \
+    else EACH(lane, X##_WIDTH) to[lane * PITCH] = X##_next[j][lane]; \
+}
+
+// A work-item's elements come in fours, half a tile apart, so that neighbours read neighbouring local memory.
+#define WITHIN(position, n) ((n) / 4 * (TILE / QUADS) + (position) * 4 + (n) % 4)
+
+$factors
+
+kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void run($parameters) {
+    $prologue
+    local T4 A_tile[2][STEP * PITCH / 4], B_tile[2][STEP * PITCH / 4];
+    const uint id = get_local_id(0);
+    // 32 neighbouring work-items cover 8 x 4 positions, which is the least that they can read between them.
+    const uint x = id % 8 + id / 32 % (SIDE / 8) * 8, y = id / 8 % 4 + id / (4 * SIDE) * 4;
+    const uint strip = quotient(get_group_id(0), shape.blocks), layer = quotient(strip, shape.tiles);
+    const uint first_column = (get_group_id(0) - strip * shape.blocks.size) * TILE, first_row = (strip - layer * shape.tiles.size) * TILE;
+    const uint first = get_group_id(1) * shape.piece, end = min(shape.length, first + shape.piece);
+    uint columns = 1, rows = 1;
+    EACH(axis, COLUMN_AXES) columns *= shape.kept[axis].divisor.size;
+    EACH(axis, ROW_AXES) rows *= shape.kept[COLUMN_AXES + axis].divisor.size;
+
+    Place origin;
+    EACH(slot, SLOTS) origin.at[slot] = (int)get_group_id(1) * shape.piece_stride[slot];
+    LOCATE(origin, kept, COLUMN_AXES + ROW_AXES, KEPT, layer)
+    AIM(A, COLUMN_AXES, COLUMN_AXES + ROW_AXES, first_row, rows)
+    AIM(B, 0, COLUMN_AXES, first_column, columns)
+
+    T sum[ITEM][ITEM];
+    EACH(i, ITEM) EACH(j, ITEM) sum[i][j] = 0;
+    FETCH(A, first)
+    FETCH(B, first)
+    int buffer = 0;
+    for (uint from = first; from < end; from += STEP, buffer ^= 1) {
+        // With two buffers one barrier does: nobody can be two steps ahead of one who still reads.
+        PUBLISH(A, buffer)
+        PUBLISH(B, buffer)
+        barrier(CLK_LOCAL_MEM_FENCE);
+        FETCH(A, from + STEP)
+        FETCH(B, from + STEP)
+        EACH(k, STEP) {
+            union { T4 quad[QUADS]; T lane[ITEM]; } a, b;
+            EACH(q, QUADS) {
+                a.quad[q] = A_tile[buffer][(k * PITCH + q * (TILE / QUADS)) / 4 + y];
+                b.quad[q] = B_tile[buffer][(k * PITCH + q * (TILE / QUADS)) / 4 + x];
+            }
+            EACH(i, ITEM) EACH(j, ITEM) sum[i][j] = fma(a.lane[i], b.lane[j], sum[i][j]);
+        }
+    }
+
+    EACH(i, ITEM) EACH(j, ITEM / LANES) {
+        const uint row = first_row + WITHIN(y, i), column = first_column + WITHIN(x, j * LANES);
+        if (row < rows && column < columns) {
+            Place place = origin;
+            LOCATE(place, kept, 0, COLUMN_AXES, column)
+            LOCATE(place, kept, COLUMN_AXES, COLUMN_AXES + ROW_AXES, row)
+            Item item;
+            $loads
+            EACH(lane, LANES) {
+                $formulas
+            }
+            $stores
+        }
+    }
+}
