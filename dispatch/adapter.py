@@ -49,6 +49,10 @@ def plan(impl: Implementation, problem: Problem, place: str) -> Route:
     return _Planner(impl, problem, place, layouts).route()
 
 
+def taken_dtypes(impl: Implementation) -> list[np.dtype]:
+    return [dtypes.real_dtype(dtype, f"dtypes of {impl.name}") for dtype in impl.dtypes or ()]
+
+
 def _is_number(desc: TensorDesc) -> bool:
     """Kernels on a device take these by value."""
     return desc.device == HOST and not desc.shape
@@ -89,7 +93,7 @@ class _Planner:
     def widened(self, dtype: np.dtype) -> np.dtype:
         if self.impl.dtypes is None or not dtypes.is_float(dtype):
             return dtype
-        taken = sorted(map(np.dtype, self.impl.dtypes), key=lambda kind: kind.itemsize)
+        taken = sorted(taken_dtypes(self.impl), key=lambda kind: kind.itemsize)
         wider = (kind for kind in taken if dtypes.is_float(kind) and kind.itemsize > dtype.itemsize)
         return dtype if dtype in taken else next(wider, dtype)
 

@@ -62,7 +62,7 @@ def _consider(impl: Implementation, problem: Problem, pricer: Pricer, facts: Dev
     reason = impl.unsupported(route.problem)
     if reason is None and impl.dtypes is not None:
         strays = {desc.dtype for desc in route.problem.operands if not desc.scalar} | {route.problem.result.dtype}
-        if strays := {str(dtype) for dtype in strays if dtype not in list(impl.dtypes)}:
+        if strays := {str(dtype) for dtype in strays if dtype not in adapter.taken_dtypes(impl)}:
             reason = f"it takes {', '.join(map(str, impl.dtypes))}, not {', '.join(sorted(strays))}"
     if reason is not None:
         return Candidate(impl, reason=reason)

@@ -8,7 +8,7 @@ import numpy as np
 from dispatch import devices
 from dispatch.core.desc import HOST, MAX_RANK, TensorDesc, contiguous
 from dispatch.core.device import Stored
-from dispatch.core.dtypes import BF16, SCALAR_DTYPES, real_dtype
+from dispatch.core.dtypes import SCALAR_DTYPES, real_dtype
 
 SCALARS = {
     kind: TensorDesc.of((), SCALAR_DTYPES[kind.__name__], (), scalar=kind.__name__) for kind in (bool, int, float)
@@ -29,7 +29,7 @@ def coerce(value: Any, where: str) -> Any:
             # NumPy's DLPack import has no bfloat16, and DLPack drops PyTorch's lazy negation.
             value = value.resolve_neg()
             if value.dtype == torch.bfloat16:
-                return np.from_dlpack(value.view(torch.int16)).view(BF16)
+                return np.from_dlpack(value.view(torch.int16)).view(real_dtype("bfloat16", where))
         return np.from_dlpack(value)
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise TypeError(f"{where} cannot be viewed as an array on the host: {error}") from error

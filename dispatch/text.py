@@ -34,9 +34,9 @@ class Call(NamedTuple):
 
 def _dtype(word: str) -> np.dtype:
     name = _DTYPES.get(word, word)
-    if name not in np.sctypeDict:
+    if name not in np.sctypeDict and word not in _DTYPES and name != "bfloat16":
         raise unknown("dtype", word, [*_DTYPES, "bool"])
-    return real_dtype(np.sctypeDict[name], f"{word!r}")
+    return real_dtype(name, f"{word!r}")
 
 
 def _integers(word: str) -> Any:

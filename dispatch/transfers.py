@@ -1,14 +1,16 @@
 """Allocating tensors, and moving them between the host and a device."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from dispatch import devices
-from dispatch.core import arrays
-from dispatch.core.desc import HOST, TensorDesc
-from dispatch.core.device import STAGED_BYTES, DeviceFacts, Stored
+from dispatch.core import arrays, host
+from dispatch.core.desc import HOST, TensorDesc, contiguous
+from dispatch.core.device import DeviceFacts, Stored
+from dispatch.core.dtypes import U8
 from dispatch.core.implementation import Kernel, Terms
 
 
@@ -33,8 +35,21 @@ def _in_memory_order(data: np.ndarray, like: TensorDesc) -> np.ndarray:
     return data.transpose(like.padded().order)
 
 
+@lru_cache(maxsize=64)
+def _byte_copier(nbytes: int, threads: int) -> Kernel:
+    from dispatch import adapter, descriptor
+
+    problem = adapter.conversion(contiguous((nbytes,), U8), contiguous((nbytes,), U8))
+    return descriptor.helper(problem).build(problem)
+
+
+def _copy_bytes(source: np.ndarray, target: np.ndarray) -> None:
+    """With the fastest of our kernels: one thread moves a fifth of what the bus can."""
+    _byte_copier(source.size, host.usable_threads())(source, target)
+
+
 def upload(array: np.ndarray, target: Stored) -> Stored:
-    devices.find(target.desc.device).write(target, np.ascontiguousarray(array))
+    devices.find(target.desc.device).write(target, np.ascontiguousarray(array), _copy_bytes)
     return target
 
 
@@ -91,7 +106,7 @@ def copier(source: TensorDesc, target: TensorDesc) -> Kernel:
             return
         array = _in_memory_order(data, source)
         landing = array if array.flags.c_contiguous else np.empty(array.shape, array.dtype)
-        read(stored, landing)
+        read(stored, landing, _copy_bytes)
         if landing is not array:
             np.copyto(array, landing)
 
@@ -106,7 +121,7 @@ def terms(source: TensorDesc, target: TensorDesc, facts: DeviceFacts, given: boo
     if given and facts.shares_memory and on_host.dense:
         return {"borrowed arrays": 1}
     way = "up" if source.device == HOST else "down"
-    staged = on_host.nbytes if on_host.nbytes >= STAGED_BYTES else 0
+    staged = on_host.nbytes if facts.stages(on_host.nbytes) else 0
     return {
         f"{way}loads": 1,
         f"bytes {way}": on_host.nbytes - staged,

@@ -8,12 +8,12 @@ beside each gives its relative error. The float64 ones are Taylor series, cut of
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from dispatch.core.dtypes import BF16, F32, F64, I32, U16, U32
+from dispatch.core.dtypes import F16, F32, F64, I32, U16, U32
 from dispatch.impls.expr import Expr, apply, at_least, at_most, bitcast, bits, cast, copysign, fma, mad, polynomial, select
 
 _EXP = {  # exp(r) for |r| <= ln(2) / 2: 9.2e-8
@@ -47,14 +47,15 @@ def _format(x: Expr) -> tuple[int, int]:
     return (23, 127) if x.dtype == F32 else (52, 1023)
 
 
-def _in_steps_of_ln2(x: Expr, bias: int) -> tuple[Expr, Expr]:
+def _in_steps_of_ln2(x: Expr, bias: int, parts: Sequence[float] = ()) -> tuple[Expr, Expr]:
     """With x = n * ln(2) + r: an integer whose low bits are n + bias, and r."""
     # Adding this leaves no bits for a fraction, which rounds, and puts the whole number in the low bits.
     magic = 1.5 * 2.0 ** _format(x)[0] + bias
     rounded = mad(x, 1 / math.log(2), magic)
-    high, low = _LN2[x.dtype]
     n = rounded - magic
-    return bits(rounded), mad(n, -low, mad(n, -high, x))
+    for part in parts or _LN2[x.dtype]:
+        x = mad(n, -part, x)
+    return bits(rounded), x
 
 
 def decay(x: Expr) -> Expr:
@@ -78,7 +79,8 @@ def exp(x: Expr) -> Expr:
 
 def expm1(x: Expr) -> Expr:
     fraction, bias = _format(x)
-    exponent, r = _in_steps_of_ln2(at_least(x, -40), bias)
+    # An error in r that grows with -x is scaled down by exp(x), so ln(2) in one part is enough.
+    exponent, r = _in_steps_of_ln2(at_least(x, -40), bias, (math.log(2),))
     power = bitcast(exponent << fraction, x.dtype)
     return mad(power, mad(r * r, polynomial(r, _EXPM1[x.dtype]), r), power - 1)
 
@@ -89,18 +91,22 @@ def log1p(x: Expr) -> Expr:
     return mad(twice * square, polynomial(square, _ATANH[x.dtype]), twice)
 
 
-def log(x: Expr) -> Expr:
-    fraction, _ = _format(x)
-    subnormal = x < float(np.finfo(x.dtype).tiny)
-    word = bits(select(subnormal, x * 2.0**fraction, x))
+def _log_of_normal(x: Expr, shift: int) -> Expr:
+    """log(x / 2**shift)."""
+    fraction, word = _format(x)[0], bits(x)
     # x = 2**exponent * (1 + f), with 1 + f between 2 / 3 and 4 / 3.
     exponent = (word - int(np.array(2 / 3, x.dtype).view(word.dtype))) >> fraction
     f = bitcast(word - (exponent << fraction), x.dtype) - 1
     n = cast(cast(exponent, I32), x.dtype)
     near_one = mad(f * f, polynomial(f, _LOG), f) if x.dtype == F32 else log1p(f)
-    result = mad(select(subnormal, n - fraction, n), math.log(2), near_one)
+    return mad(n - shift if shift else n, math.log(2), near_one)
+
+
+def log(x: Expr) -> Expr:
+    fraction, tiny = _format(x)[0], float(np.finfo(x.dtype).tiny)
     special = select(x.eq(0), -math.inf, select(x < 0, math.nan, x))
-    return select((x > 0) & (x < math.inf), result, special)
+    unusual = select((x > 0) & (x < tiny), _log_of_normal(x * 2.0**fraction, fraction), special)
+    return _rarely(~((x >= tiny) & (x < math.inf)), unusual, _log_of_normal(x, 0))
 
 
 def tanh(x: Expr) -> Expr:
@@ -170,7 +176,7 @@ def fmod(a: Expr, b: Expr) -> Expr:
 
 def widen(half: Expr) -> Expr:
     word = cast(bitcast(half, U16), U32)
-    if half.dtype == BF16:
+    if half.dtype != F16:
         return bitcast(word << 16, F32)
     size = (word & 0x7FFF) << 13
     finite = bitcast(bitcast(size, F32) * 2.0**112, U32)
@@ -180,7 +186,7 @@ def widen(half: Expr) -> Expr:
 def narrow(x: Expr, dtype: np.dtype) -> Expr:
     """Round float32 to a half type, ties to even."""
     word = bitcast(x, U32)
-    if dtype == BF16:
+    if dtype != F16:
         rounded = select(x.ne(x), word | 0x400000, word + (word >> 16 & 1) + 0x7FFF) >> 16
         return bitcast(cast(rounded, U16), dtype)
     size = word & 0x7FFFFFFF

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from dispatch.core.dtypes import BF16, BOOL, F16, F32, F64, I32, I64, U32, U64, is_float
+from dispatch.core.dtypes import BOOL, F16, F32, F64, I32, I64, U32, U64, is_float, is_half
 
 
 def _binary(op: str, swap: bool = False, truth: bool = False) -> Callable[["Expr", Any], "Expr"]:
@@ -140,11 +140,11 @@ def cast(x: Expr, dtype: np.dtype) -> Expr:
         return x
     if x.op == "widen" and x.args[0].dtype == dtype:
         return x.args[0]
-    if x.dtype in (F16, BF16):
+    if is_half(x.dtype):
         return cast(Expr("widen", (x,), F32), dtype)
     if dtype == BOOL:
         return x.ne(0)
-    if dtype in (F16, BF16):
+    if is_half(dtype):
         return Expr("narrow", (_rounded_to_odd(x, dtype),), dtype)
     return Expr("convert", (x,), dtype)
 
@@ -156,7 +156,7 @@ def _rounded_to_odd(x: Expr, target: np.dtype) -> Expr:
         back = cast(near, F64)
         toward_zero = bits(near) - cast(abs(back) > abs(x), I32)
         return select((back < x) | (back > x), bitcast(toward_zero | 1, F32), near)
-    if target == BF16 and x.dtype in (I32, U32, I64, U64):
+    if target != F16 and x.dtype in (I32, U32, I64, U64):
         exact, low = (2**24, 0xFF) if x.dtype.itemsize == 4 else (2**53, 0x7FF)
         large = (x > exact) | (x < -exact) if x.dtype.kind == "i" else x > exact
         x = select(large, (x | (x & low) + low) & ~const(low, x.dtype), x)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dispatch.core.dtypes import BOOL
-from dispatch.impls.expr import Expr, apply, at_least, at_most, cast, checked, const, copysign, mad, select
+from dispatch.impls.expr import Expr, apply, at_least, at_most, bitcast, bits, cast, checked, const, copysign, mad, select
 
 #: What `checked` records on a device.
 BAD_INDEX, NEGATIVE_POWER = 1, 2
@@ -22,16 +22,22 @@ def multiply(a: Expr, b: Expr) -> Expr:
     return a & b if a.dtype == BOOL else a * b
 
 
+def _or_nan(value: Expr, other: Expr) -> Expr:
+    """All bits set is a NaN. Unlike a second select, this adds only one cycle to a running maximum."""
+    word = bits(value)
+    return bitcast(word | -cast(other.ne(other), word.dtype), value.dtype)
+
+
 def maximum(a: Expr, b: Expr) -> Expr:
     if a.dtype == BOOL:
         return a | b
-    return select(b.ne(b), b, at_least(a, b)) if a.is_float else at_least(a, b)
+    return _or_nan(at_least(a, b), b) if a.is_float else at_least(a, b)
 
 
 def minimum(a: Expr, b: Expr) -> Expr:
     if a.dtype == BOOL:
         return a & b
-    return select(b.ne(b), b, at_most(a, b)) if a.is_float else at_most(a, b)
+    return _or_nan(at_most(a, b), b) if a.is_float else at_most(a, b)
 
 
 def clip(x: Expr, min: Expr | None = None, max: Expr | None = None) -> Expr:

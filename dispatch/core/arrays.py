@@ -17,7 +17,7 @@ from dispatch.core.pool import Pool
 
 #: glibc may hand memory above 128 KiB back to the system, and every page of it then faults when it is used again.
 POOLED_BYTES = 128 << 10
-CACHE_LINE = 64
+PAGE = 4096
 #: Growing slices of one constant would otherwise keep a form each, for ever.
 MAX_FORMS = 64
 
@@ -88,8 +88,9 @@ def form_keeper(name: Hashable, make: Callable[[np.ndarray], Any]) -> Callable[[
 
 
 def _block(nbytes: int) -> tuple[np.ndarray, int]:
-    memory = np.empty(nbytes + CACHE_LINE, np.uint8)
-    return memory, -memory.ctypes.data % CACHE_LINE + memory.ctypes.data
+    memory = np.empty(nbytes + PAGE, np.uint8)
+    # Half a page from where large arrays start, as a load waits for earlier stores whose addresses end alike.
+    return memory, memory.ctypes.data + (PAGE // 2 - memory.ctypes.data) % PAGE
 
 
 pool = Pool(_block, min(1 << 30, host.memory_bytes() // 16))

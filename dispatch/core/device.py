@@ -8,8 +8,11 @@ import numpy as np
 
 from dispatch.core.desc import TensorDesc
 
-#: Transfers from this size on go through pinned memory, in pieces that overlap with the host's copy.
+#: Large transfers go through pinned memory in pieces of this size, so that the host's copy and the bus overlap.
 STAGED_BYTES = 4 << 20
+
+#: Copies bytes from the first host array to the second.
+Copy = Callable[[np.ndarray, np.ndarray], object]
 
 
 class DeviceFacts(NamedTuple):
@@ -29,6 +32,9 @@ class DeviceFacts(NamedTuple):
     @property
     def hardware(self) -> str:
         return f"opencl: {self.name}"
+
+    def stages(self, nbytes: int) -> bool:
+        return nbytes >= STAGED_BYTES and self.kind == "gpu" and not self.shares_memory
 
 
 class Stored:
@@ -61,11 +67,11 @@ class Device(ABC):
         """Wait until the host may use borrowed memory again."""
 
     @abstractmethod
-    def write(self, target: Stored, array: np.ndarray) -> None:
+    def write(self, target: Stored, array: np.ndarray, copy: Copy) -> None:
         """Copy a contiguous array to the start of `target`. The array is free on return."""
 
     @abstractmethod
-    def read(self, source: Stored, array: np.ndarray) -> None:
+    def read(self, source: Stored, array: np.ndarray, copy: Copy) -> None:
         """Fill a contiguous array from the start of `source`, after all queued work."""
 
     @abstractmethod

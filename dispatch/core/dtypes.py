@@ -3,29 +3,40 @@
 from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 BOOL = np.dtype(np.bool_)
 I8, I32, I64 = np.dtype(np.int8), np.dtype(np.int32), np.dtype(np.int64)
 U8, U16, U32, U64 = np.dtype(np.uint8), np.dtype(np.uint16), np.dtype(np.uint32), np.dtype(np.uint64)
 F16, F32, F64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
-BF16 = np.dtype(ml_dtypes.bfloat16)
 
 #: The operand types of the compiled kernels. The reference takes every other real type.
-KERNEL_DTYPES = (F16, BF16, F32, F64, I8, U8, I32, I64, BOOL)
+KERNEL_DTYPES = ("float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64", "bool")
 
 #: The kinds of Python scalar, and the dtype that each takes when no tensor decides.
 SCALAR_DTYPES = {"bool": BOOL, "int": I64, "float": F64}
 
 
 @cache
+def is_kernel_dtype(dtype: np.dtype) -> bool:
+    return dtype.name in KERNEL_DTYPES
+
+
+@cache
+def is_half(dtype: np.dtype) -> bool:
+    return dtype.name in ("float16", "bfloat16")
+
+
+@cache
 def is_float(dtype: np.dtype) -> bool:
-    return dtype.kind == "f" or (issubclass(dtype.type, np.generic) and dtype.name.startswith(("float", "bfloat")))
+    return dtype.kind == "f" or dtype.name.startswith(("float", "bfloat"))
 
 
 def real_dtype(value: Any, where: str) -> np.dtype:
     """`value` as a dtype in native byte order, or a `TypeError` that starts with `where`."""
+    if isinstance(value, str) and value == "bfloat16":
+        # This teaches NumPy the name. It is not imported sooner, as that takes longer than all the rest of a start.
+        import ml_dtypes  # noqa: F401
     try:
         dtype = np.dtype(value)
     except (TypeError, ValueError, SyntaxError):

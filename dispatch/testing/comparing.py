@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 import dispatch
@@ -17,6 +16,14 @@ from dispatch.text import Call
 _ANY_ZERO = ("max", "min", "maximum", "minimum", "relu", "relu6", "clip", "hardsigmoid", "hardswish")
 
 
+def _limits(dtype: np.dtype) -> Any:
+    if issubclass(dtype.type, np.floating):
+        return np.finfo(dtype)
+    import ml_dtypes
+
+    return ml_dtypes.finfo(dtype)
+
+
 def mismatch(got: Any, expected: Any, tolerance: float, scale: Any = None, signed_zeros: bool = False) -> str | None:
     """How `got` differs, or None. `tolerance` is relative to `scale`, by default the largest finite expected value."""
     got, expected = np.asarray(got), np.asarray(expected)
@@ -27,7 +34,7 @@ def mismatch(got: Any, expected: Any, tolerance: float, scale: Any = None, signe
     else:
         with np.errstate(all="ignore"):
             a, b = got.astype(np.float64), expected.astype(np.float64)
-            finite, limits = np.isfinite(b), ml_dtypes.finfo(got.dtype)
+            finite, limits = np.isfinite(b), _limits(got.dtype)
             allowed = tolerance * (np.abs(b[finite]).max(initial=0) if scale is None else scale)
             if tolerance:
                 one_step = float(limits.eps) * np.abs(b) if got.itemsize < 4 else 0

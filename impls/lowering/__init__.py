@@ -5,7 +5,7 @@ Every op that is bound by memory comes down to these, so each compiled back end 
 
 from collections.abc import Callable
 
-from dispatch.core.dtypes import KERNEL_DTYPES
+from dispatch.core.dtypes import is_kernel_dtype
 from dispatch.core.problem import Problem
 from dispatch.impls.formulas import FORMULAS
 from dispatch.impls.lowering import elementwise, movement, norms, products, reductions, windows
@@ -23,8 +23,6 @@ LOWERINGS: dict[str, Callable[[Plan], None]] = {
 #: The layouts that the adapter may turn a blocked tensor into, where `takes_blocked` is false.
 PLAIN = ("nchw", "nhwc")
 
-_KERNEL_DTYPES = frozenset(KERNEL_DTYPES)
-
 
 def lower(problem: Problem, target: Target) -> Plan:
     plan = Plan(problem, target)
@@ -36,10 +34,10 @@ def lower(problem: Problem, target: Target) -> Plan:
 
 def unsupported_dtype(problem: Problem) -> str | None:
     for desc in problem.operands:
-        if desc.dtype not in _KERNEL_DTYPES and not desc.scalar:
+        if not is_kernel_dtype(desc.dtype) and not desc.scalar:
             return f"there is no kernel for operands of dtype {desc.dtype}"
     for dtype in (problem.result.dtype, *[dtype for step in problem.steps for dtype in (step.compute, step.dtype)]):
-        if dtype not in _KERNEL_DTYPES and dtype.kind not in "iu":
+        if not is_kernel_dtype(dtype) and dtype.kind not in "iu":
             return f"there is no kernel that computes in dtype {dtype}"
     return None
 

@@ -18,8 +18,12 @@ DENSE = "dense"
 FIXED = "fixed"  # the same in every group
 PLANES = "planes"  # each lane of a group is contiguous by itself
 CHUNKS = "chunks"  # each group is contiguous by itself
-TURNED = "turned"  # contiguous from row to row, so that tiles are transposed in registers
+TURNED = "turned"  # contiguous across the lanes, so that tiles are transposed in registers
+INTERLEAVED = "interleaved"  # the same, for short rows with nothing between them
 STRIDED = "strided"
+
+# How often a tensor's element changes. What changes seldom is computed outside the inner loops.
+EACH_ROW, EACH_RUN, EACH_ELEMENT = range(3)
 
 # A kernel's table starts with these. Then come, for each slot, the fields below, and then the outer axes.
 PIECES, PIECE, LENGTH, RUN, BLOCKS, BLOCK, ROWS, KEPT_RANK, REDUCED_RANK, STREAMS, HEADER = range(11)
@@ -37,8 +41,13 @@ MAX_COLUMNS = 1024
 CACHED = 1 << 16
 #: The longest row whose kept values are stashed.
 MAX_STASH = 1 << 18
-#: The rows and columns of a transposed tile. 16 rows use whole cache lines of float32.
-TURN_ROWS, TURN_COLUMNS = 16, 256
+#: The rows of a transposed tile, and the most columns that it has room for. Square tiles of 64 were fastest.
+TURN_ROWS, TURN_COLUMNS = 64, 256
+#: The side of a square that is transposed in registers.
+SQUARE = 8
+#: The longest row that is transposed for a fold, and the room for a tile of such rows with its lines padded.
+MAX_TURNED, TILE_PADDING = 64, 16
+TILE_BYTES = 8 * (TASK // 2 + MAX_TURNED * TILE_PADDING)
 
 
 @cache
@@ -63,9 +72,12 @@ class Variant(NamedTuple):
     period: int
     #: For each slot.
     modes: tuple[str, ...]
-    #: For each slot, whether it changes along a run. What does not is computed before the run.
-    varies: tuple[bool, ...]
+    changes: tuple[int, ...]
     stashes: bool
+    #: Whether rows are so short that their sums cannot drift.
+    brief: bool = False
+    #: The length of transposed runs, if it is under `SQUARE`.
+    short_run: int = 0
 
 
 class Arrangement(NamedTuple):
@@ -146,47 +158,70 @@ def _map_axes(launch: Launch, unit: Axis) -> tuple[list[Axis], Axis, Axis, bool]
     return axes, run, unit, False
 
 
+def _changes(run: Axis, runs: list[Axis]) -> tuple[int, ...]:
+    others = [any(strides) for strides in zip(*[axis.strides for axis in runs], strict=True)] or [False] * len(run.strides)
+    return tuple([EACH_ELEMENT if stride else EACH_RUN if other else EACH_ROW for stride, other in zip(run.strides, others, strict=True)])
+
+
+def _along_rows(launch: Launch, kept: list[Axis], runs: list[Axis], run: Axis, short: Axis, piece: int) -> Arrangement:
+    program, period, rows = launch.program, short.size, kept.pop() if kept else _unit(launch)
+    lanes, changes = lanes_of(program), _changes(run, runs)
+    modes = [_mode(stride, lane, period) for stride, lane in zip(run.strides, short.strides, strict=True)]
+    if run.size == 1:
+        # One element is at any stride, so this need not be a kernel of its own.
+        modes, changes = [DENSE] * len(modes), (EACH_ELEMENT,) * len(modes) if not program.stages else changes
+    stashes = "keep" in program.ops and piece * period <= MAX_STASH
+    workspace = 8 * (piece * period + 16 * math.lcm(lanes, period)) if stashes else 0
+    block = max(1, TASK // (piece * period))
+    tasks = volume(kept) * -(-rows.size // block) * -(-volume(runs) * run.size // piece)
+    variant = Variant(False, lanes, period, tuple(modes), changes, stashes)
+    return Arrangement(launch, variant, kept, rows, runs, run, short, piece, block, tasks, workspace)
+
+
+def _down_columns(launch: Launch, kept: list[Axis], runs: list[Axis], run: Axis) -> Arrangement:
+    program, piece, rows = launch.program, launch.piece, kept.pop()
+    modes = [_mode(stride, 0, 1) for stride in rows.strides]
+    if launch.nest.length == piece <= MAX_TURNED:
+        for slot, mode in enumerate(modes):
+            if mode == STRIDED and run.strides[slot] == 1 and program.slots[slot].use in ("load", "store"):
+                modes[slot] = INTERLEAVED if rows.strides[slot] == run.size < SQUARE else TURNED
+    turned = modes.count(TURNED) + modes.count(INTERLEAVED)
+    wanted = CACHED // piece if program.sweeps or len(program.stages) > 1 else MAX_COLUMNS
+    wanted = TASK // (2 * piece) if turned else max(64, min(wanted, max(TASK // piece, launch.nest.rows * launch.pieces // 32)))
+    block = _even(rows.size, min(wanted, MAX_COLUMNS) // 32 * 32, 32)
+    stash = piece * -(-block // 32) * 32
+    stashes = "keep" in program.ops and stash <= MAX_STASH
+    workspace = 8 * MAX_COLUMNS * sum([len(stage.folds) + len(stage.first) for stage in program.stages])
+    workspace += turned * TILE_BYTES + 8 * stash * stashes
+    short_run = run.size if turned and run.size < SQUARE else 0
+    variant = Variant(True, lanes_of(program), 1, tuple(modes), _changes(run, runs), stashes, piece <= MAX_TURNED, short_run)
+    tasks = volume(kept) * -(-rows.size // block) * launch.pieces
+    return Arrangement(launch, variant, kept, rows, runs, run, _unit(launch), piece, block, tasks, workspace)
+
+
+def _unit(launch: Launch) -> Axis:
+    return Axis(1, (0,) * len(launch.buffers))
+
+
 def arrange(launch: Launch) -> Arrangement:
-    program, nest, piece = launch.program, launch.nest, launch.piece
-    lanes, unit = lanes_of(program), Axis(1, (0,) * len(launch.buffers))
-    columns, turned, short = False, False, unit
-    runs: list[Axis] = []
+    program, nest, unit = launch.program, launch.nest, _unit(launch)
     if not program.stages:
         kept, run, short, turned = _map_axes(launch, unit)
-        piece = _even(run.size, TURN_COLUMNS if turned else TASK // short.size, 16 if turned else 64)
-    else:
-        kept, runs = list(nest.kept), list(nest.reduced)
-        run = runs.pop() if runs else unit
-        if kept and nest.rows * nest.length >= SMALL:
-            if not nest.across_rows:
-                columns = run.size < min(lanes, 8) and kept[-1].size > 2 * run.size
-            elif kept[-1].size in PERIODS and run.size >= lanes:
-                short = kept.pop()
-            else:
-                columns = True
-    rows = kept.pop() if kept else unit
-    if turned:
-        return in_blocks(launch, kept, rows, run, 4 * TURN_ROWS, piece, True)
-    period, along = short.size, rows if columns else run
-    modes = [_mode(stride, lane, period) for stride, lane in zip(along.strides, short.strides, strict=True)]
-    if along is unit:
-        # One element is at any stride, so this need not be a kernel of its own.
-        modes = [DENSE] * len(modes)
-    varies = tuple([stride != 0 for stride in run.strides] if columns else [mode != FIXED for mode in modes])
-    length, workspace = volume(runs) * run.size, 0
-    if columns:
-        passes_twice = program.sweeps or len(program.stages) > 1
-        wanted = min(CACHED // piece if passes_twice else MAX_COLUMNS, max(TASK // piece, nest.rows * launch.pieces // 32))
-        block = _even(rows.size, max(64, min(wanted, MAX_COLUMNS - 64)) if wanted < MAX_COLUMNS else MAX_COLUMNS, 32)
-        workspace = 8 * MAX_COLUMNS * sum([len(stage.folds) + len(stage.first) for stage in program.stages])
-    else:
-        block = max(1, TASK // (piece * period))
-    stash = piece * (-(-block // 32) * 32 if columns else period)
-    stashes = "keep" in program.ops and stash <= MAX_STASH
-    workspace += 8 * (stash + 16 * math.lcm(lanes, period)) if stashes else 0
-    tasks = volume(kept) * -(-rows.size // block) * -(-length // piece)
-    variant = Variant(columns, lanes, period, tuple(modes), varies, stashes)
-    return Arrangement(launch, variant, kept, rows, runs, run, short, piece, block, tasks, workspace)
+        if turned:
+            return in_blocks(launch, kept[:-1], kept[-1], run, 4 * TURN_ROWS, _even(run.size, TURN_ROWS, 16), True)
+        return _along_rows(launch, kept, [], run, short, _even(run.size, TASK // short.size))
+    kept, runs = list(nest.kept), list(nest.reduced)
+    run = runs.pop() if runs else unit
+    if kept and nest.rows * nest.length >= SMALL:
+        if nest.across_rows:
+            if kept[-1].size in PERIODS and run.size >= lanes_of(program):
+                return _along_rows(launch, kept[:-1], runs, run, kept[-1], launch.piece)
+            return _down_columns(launch, kept, runs, run)
+        # The ends of a short row cost more than turning it on its side does.
+        longest = MAX_TURNED // 2 if program.sweeps else MAX_TURNED
+        if (nest.length <= longest or run.size < 4) and kept[-1].size >= 16:
+            return _down_columns(launch, kept, runs, run)
+    return _along_rows(launch, kept, runs, run, unit, launch.piece)
 
 
 def in_blocks(launch: Launch, outer: list[Axis], rows: Axis, run: Axis, block: int, piece: int, turned: bool) -> Arrangement:
@@ -196,7 +231,7 @@ def in_blocks(launch: Launch, outer: list[Axis], rows: Axis, run: Axis, block: i
         if turned and mode == STRIDED and rows.strides[slot] == 1 and program.slots[slot].use == "load":
             modes[slot] = TURNED
             workspace += TURN_ROWS * turn_pitch(program.itemsizes[slot])
-    variant = Variant(False, lanes_of(program), 1, tuple(modes), tuple([mode != FIXED for mode in modes]), False)
+    variant = Variant(False, lanes_of(program), 1, tuple(modes), _changes(run, []), False)
     tasks, unit = volume(outer) * -(-rows.size // block) * -(-run.size // piece), Axis(1, (0,) * len(modes))
     return Arrangement(launch, variant, outer, rows, [], run, unit, piece, block, tasks, workspace)
 

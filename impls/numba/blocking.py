@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dispatch.core import host
+from dispatch.core.desc import dense_strides
 from dispatch.impls.lowering.plan import Launch, Views
 from dispatch.impls.lowering.views import SCRATCH, Axis, Nest, View, merged, nests, volume
 from dispatch.impls.numba import arrange
@@ -18,14 +19,15 @@ from dispatch.impls.program import Program
 # The words of the table. Those from SEGMENTS on are offsets in bytes: into the table, and from STARTS on the workspace.
 (
     SUMS, MAP, ARGUMENTS, ITEMSIZE, A_BUFFER, A_OFFSET, B_BUFFER, ROWS, COLUMNS, INNER, RUN, HEIGHT, STEP_BYTES,
-    MOST_STRETCH, TALL, WIDE, PITCH, ROW_BLOCKS, COLUMN_BLOCKS, BY_ROWS, TURNED, BATCH_RANK, ROW_RANK,
+    MOST_STRETCH, TALL, WIDE, PITCH, BATCHES, ROW_BLOCKS, COLUMN_BLOCKS, BATCH_STEP, ROW_STEP, COLUMN_STEP, TURNED,
+    BATCH_RANK, ROW_RANK, RESULT_BUFFER, RESULT_STRIDE, RESULT_BYTES,
     SEGMENTS, BATCH_AXES, ROW_AXES, MAP_TABLE, STARTS, BLOCK, MAP_WORKSPACE, TABLE_WORDS,
-) = range(31)  # fmt: skip
+) = range(37)  # fmt: skip
 # The words at the start of the workspace, through which a task tells a tile what to do.
-SEGMENT, SEGMENT_START, STRETCH, ADDS, AHEAD, PACE, STATE_WORDS = range(7)
+PANELS, SEGMENT, SEGMENT_START, STRETCH, ADDS, AHEAD, PACE, STATE_WORDS = range(8)
 
-#: The bytes of each row of A that a tile takes at a time. All its rows then fill under half of an L1 cache.
-STRETCH_BYTES = 1536
+#: The bytes of each row of A that a tile takes at a time. All its rows then fill about half of an L1 cache.
+STRETCH_BYTES = 2048
 
 
 class Registers(NamedTuple):
@@ -137,6 +139,10 @@ def pitch_of(wide: int, dtype: np.dtype) -> int:
 
 def tiling(axes: Axes, views: Views, epilogue: Program, dtype: np.dtype, threads: int, block_buffer: int) -> Tiling:
     registers, rows = registers_for(axes.columns.size, dtype), volume(axes.rows)
+    # A few rows need no more than themselves, and a lower tile may leave fewer rows over.
+    heights = [registers.rows, registers.rows - 1] if (registers.rows - 1) * registers.vectors >= 10 else [registers.rows]
+    height = min(heights, key=lambda n: -(-rows // n) * (n + 0.1))
+    registers = registers._replace(rows=min(height, rows))
     tall, wide = _block(rows, axes.columns.size, volume(axes.inner), volume(axes.batch), dtype.itemsize, registers, threads)
     names = [slot.name for slot in epilogue.slots]
 
@@ -152,9 +158,14 @@ def tiling(axes: Axes, views: Views, epilogue: Program, dtype: np.dtype, threads
     return Tiling(axes, registers, dtype, views[0].buffer, tall, wide, arrange.in_blocks(launch, outer, *shape, turned), turned)
 
 
+def stretch_of(tiled: Tiling) -> int:
+    """With one row of tiles nothing of B is used twice, and it is best read in long pieces."""
+    return STRETCH_BYTES // tiled.dtype.itemsize * (8 if tiled.sizes[1] <= tiled.registers.rows else 1)
+
+
 def table(tiled: Tiling, kernels: Sequence[int], map_table: Sequence[int], b_buffer: int, arguments: int) -> tuple[list[int], int]:
     """The table of tile.run_tasks, and the bytes of its workspace."""
-    axes, registers, size, (_, rows, columns, inner) = tiled.axes, tiled.registers, tiled.dtype.itemsize, tiled.sizes
+    axes, registers, size, (batches, rows, columns, inner) = tiled.axes, tiled.registers, tiled.dtype.itemsize, tiled.sizes
     *outer, run = merged([Axis(axis.size, axis.strides[-2:-1]) for axis in axes.inner])
     if run.strides[0] != 1:
         outer, run = [*outer, run], Axis(1, (1,))
@@ -168,11 +179,17 @@ def table(tiled: Tiling, kernels: Sequence[int], map_table: Sequence[int], b_buf
         [n for axis in reversed(axes.rows) for n in (axis.size, axis.strides[-2] * size, 0)],
         map_table,
     ]
-    pitch, stretch = pitch_of(tiled.wide, tiled.dtype), _parts(inner, STRETCH_BYTES // size, 4)
+    pitch, stretch = pitch_of(tiled.wide, tiled.dtype), _parts(inner, stretch_of(tiled), 4)
     words = [*kernels, arguments, size, tiled.a_buffer if tiled.a_buffer >= 0 else arguments, axes.offsets[-2] * size, b_buffer]
     words += (rows, columns, inner, run.size, registers.rows, registers.width * size, stretch, tiled.tall, tiled.wide, pitch)
-    by_rows = inner * columns * size <= host.facts().l2_bytes // 2 or rows > columns
-    words += (-(-rows // tiled.tall), -(-columns // tiled.wide), by_rows, tiled.turned, len(axes.batch), len(axes.rows))
+    counts = (batches, -(-rows // tiled.tall), -(-columns // tiled.wide))
+    # Each thread gets a range of tasks, so the outermost count is the one that divides the data among their caches.
+    order = (0, 1, 2) if inner * columns * size <= host.facts().l2_bytes // 2 or rows > columns else (0, 2, 1)
+    order = (1, 0, 2) if rows > columns and axes.rows[-1].strides[-2] > axes.batch[0].strides[-2] else order
+    words += (*counts, *dense_strides(counts, order), tiled.turned, len(axes.batch), len(axes.rows))
+    launch = tiled.epilogue.launch
+    result_size, prefetches = launch.program.itemsizes[0], launch.buffers[0] >= 0 and volume(axes.batch) == 1 and not tiled.turned
+    words += (max(launch.buffers[0], 0), axes.rows[-1].strides[0] * result_size, tiled.wide * result_size * prefetches)
     words += (8 * (TABLE_WORDS + sum(map(len, lists[:n]))) for n in range(len(lists)))
     areas = [8 * (STATE_WORDS + arguments + 2), 8 * (tiled.tall + registers.rows), tiled.tall * pitch * size, tiled.epilogue.workspace_bytes]
     ends = np.cumsum([64 * math.ceil(area / 64) for area in areas]).tolist()

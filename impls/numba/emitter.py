@@ -4,8 +4,7 @@ The methods that take a builder become hooks. Values pass from one hook to anoth
 then turns into registers.
 """
 
-import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,25 +14,23 @@ from numba.core import cgutils
 from dispatch.core.dtypes import F32, F64
 from dispatch.impls.expr import Expr, cast, walk
 from dispatch.impls.numba import arrange, memory
-from dispatch.impls.numba.arrange import DENSE, FIXED, STRIDED, TURNED, Variant
+from dispatch.impls.numba.arrange import DENSE, EACH_ELEMENT, EACH_ROW, EACH_RUN, Variant
 from dispatch.impls.numba.compiler import WORD
 from dispatch.impls.numba.memory import Access, advanced, read, write
-from dispatch.impls.numba.vectors import BIT, LANE, Evaluator, any_lane, element_type, shuffle, tile
+from dispatch.impls.numba.vectors import BIT, LANE, Evaluator, any_lane, element_type, in_step, shuffle, tile
 from dispatch.impls.program import COMBINE, Program, Stage, identity, is_fold
 
 Builder = ir.IRBuilder
 
 
-def total_dtype(fold: Expr) -> np.dtype:
-    """Short float32 sums are added up in float64, so that a long one does not drift."""
-    return F64 if fold.value == "sum" and fold.dtype == F32 else fold.dtype
-
-
 class Emitter:
     """What both skeletons share. `stage` is None for the sweep that stores."""
 
-    #: The lanes of a value that belongs to a whole row.
+    #: The lanes of a vector of elements, and of a value that belongs to a whole row.
+    lanes: int
     row_lanes: int
+    #: The vectors that one turn of the innermost loop takes.
+    unroll = 1
 
     def __init__(self, program: Program, variant: Variant) -> None:
         self.program, self.variant = program, variant
@@ -41,12 +38,17 @@ class Emitter:
         self.leaders = program.leaders
         self.slots = sorted(set(self.leaders))
         self._cells: dict[Hashable, ir.Value] = {}
-        self._varying: set[Expr] = set()
+        #: How often each node changes.
+        self._changes: dict[Expr, int] = {}
         for node in program.nodes:
-            own = node.op in ("load", "index", "gather") and variant.varies[node.value]
-            if own or (not is_fold(node) and any(arg in self._varying for arg in node.args)):
-                self._varying.add(node)
+            own = variant.changes[node.value] if node.op in ("load", "index", "gather") else EACH_ROW
+            self._changes[node] = max([own, *(self._changes[arg] for arg in node.args if not is_fold(node))])
+        self._varying = {node for node, changes in self._changes.items() if changes == EACH_ELEMENT}
         self._stashed = {node for node in program.nodes if node.op == "keep" and variant.stashes}
+
+    def total_dtype(self, fold: Expr) -> np.dtype:
+        """Short float32 sums are added up in float64, so that a long one does not drift."""
+        return F64 if fold.value == "sum" and fold.dtype == F32 and not self.variant.brief else fold.dtype
 
     def cell(self, builder: Builder, name: Hashable, kind: ir.Type) -> ir.Value:
         if name not in self._cells:
@@ -95,8 +97,13 @@ class Emitter:
         streams = builder.icmp_unsigned("!=", entry(table, arrange.STREAMS), WORD(0))
         result = self.leaders[self.program.stores[-1][0]]
         for slot in starts.keys() - {result}:
-            # In place, the lines are in the cache already.
-            streams = builder.and_(streams, builder.icmp_unsigned("!=", starts[slot], starts[result]))
+            # In place, the lines are in the cache already. And a load whose address ends like that of a recent
+            # streaming store waits for it, which was seen to triple the time.
+            lead = builder.sub(starts[result], starts[slot])
+            clashes = builder.icmp_unsigned("<", builder.and_(builder.sub(lead, WORD(1)), WORD(4095)), WORD(512))
+            clashes = builder.or_(clashes, builder.icmp_unsigned("==", lead, WORD(0)))
+            if self.variant.modes[slot] == DENSE and self.program.itemsizes[slot] == self.program.itemsizes[result]:
+                streams = builder.and_(streams, builder.not_(clashes))
         self.put(builder, streams, "streams")
 
     def end(self, builder: Builder) -> None:
@@ -159,10 +166,11 @@ class Emitter:
         step: ir.Value | None = None,
         count: ir.Value | None = None,
         stage: Stage | None = None,
+        settled: Collection[Expr] = (),
     ) -> Evaluator:
         """For the elements from `step` on, or with None for what does not change along a run."""
         width = lanes or self.row_lanes
-        settled = self._settled(stage) if step is not None else ()
+        settled = self._settled(stage, EACH_RUN) if step is not None else settled
 
         def leaf(evaluate: Evaluator, node: Expr) -> ir.Value | None:
             kind = ir.VectorType(element_type(node.dtype), self.row_lanes)
@@ -173,8 +181,8 @@ class Emitter:
             if node.op == "param":
                 return builder.load(self.row_value(builder, node, node.dtype), align=1)
             if node.op == "fold":
-                total = builder.load(self.row_value(builder, node, total_dtype(node)), align=1)
-                return evaluate.of(lambda value: cast(value, node.dtype), total_dtype(node), total)
+                total = builder.load(self.row_value(builder, node, self.total_dtype(node)), align=1)
+                return evaluate.of(lambda value: cast(value, node.dtype), self.total_dtype(node), total)
             if node.op == "count":
                 return tile(builder, builder.sitofp(self.get(builder, "count"), kind.element), width)
             if node.op == "sample":
@@ -200,7 +208,8 @@ class Emitter:
                 for value in (access.address, access.stride, access.lane_stride)
             )
             groups = memory.constant(kind, [lane // access.period for lane in lanes])
-            if access.count is not None:
+            if access.count is not None and "gather" in self.program.ops:
+                # A lane that does not exist has to gather from the same place as the one that it stands on.
                 last = tile(builder, builder.trunc(builder.sub(access.count, WORD(1)), kind), evaluate.lanes)
                 groups = builder.select(builder.icmp_signed("<", groups, last), groups, last)
             places = memory.constant(kind, [lane % access.period for lane in lanes])
@@ -213,17 +222,19 @@ class Emitter:
         moves = [builder.extract_element(offsets, LANE(lane)) for lane in range(len(starts))]
         return access.as_value(access.from_scalars([advanced(builder, a, b, size) for a, b in zip(starts, moves, strict=True)]))
 
-    def _settled(self, stage: Stage | None) -> list[Expr]:
-        """The largest expressions of a pass that do not change along a run."""
+    def _settled(self, stage: Stage | None, changes: int) -> list[Expr]:
+        """The largest expressions of a pass that change no more often than `changes` says."""
 
         def stops(node: Expr) -> bool:
-            return node not in self._varying or (stage is None and node in self._stashed)
+            return self._changes[node] <= changes or (stage is None and node in self._stashed)
 
-        return [node for node in walk(self.roots(stage), stops) if node not in self._varying and node.op != "const"]
+        return [node for node in walk(self.roots(stage), stops) if self._changes[node] <= changes and node.op != "const"]
 
-    def settle(self, builder: Builder, *, stage: Stage | None) -> None:
-        evaluate = self.evaluator(builder, "run")
-        for node in self._settled(stage):
+    def settle(self, builder: Builder, *, stage: Stage | None, changes: int = EACH_RUN, after_row: bool = False) -> None:
+        """Compute those ahead of the loop. `after_row` says that it was done for the row already."""
+        known = self._settled(stage, EACH_ROW) if after_row else ()
+        evaluate = self.evaluator(builder, "row" if changes == EACH_ROW else "run", settled=known)
+        for node in self._settled(stage, changes):
             self.put(builder, evaluate(node), "settled", node)
 
     def mark_samples(self, builder: Builder, first: ir.Value, end: ir.Value) -> None:
@@ -241,7 +252,7 @@ class Emitter:
     def reset_totals(self, builder: Builder, *, stage: Stage) -> None:
         evaluate = self.evaluator(builder, "row")
         for fold in stage.folds:
-            dtype = total_dtype(fold)
+            dtype = self.total_dtype(fold)
             builder.store(evaluate(identity(fold.value, dtype)), self.row_value(builder, fold, dtype), align=1)
 
     def try_again(self, builder: Builder, *, stage: Stage) -> ir.Value:
@@ -256,45 +267,48 @@ class Emitter:
     def existing(self, builder: Builder, mask: ir.Value) -> ir.Value:
         return mask
 
-    def clear(self, builder: Builder, *, stage: Stage | None, widths: Iterable[int]) -> None:
-        for lanes in widths:
-            evaluate = self.evaluator(builder, "run", lanes)
-            for fold in stage.folds if stage else ():
-                self.put(builder, evaluate(identity(fold.value, fold.dtype)), "partial", fold, lanes)
+    def clear(self, builder: Builder, *, stage: Stage | None) -> None:
+        evaluate = self.evaluator(builder, "run", self.lanes)
+        for fold in stage.folds if stage else ():
+            for part in range(self.unroll):
+                self.put(builder, evaluate(identity(fold.value, fold.dtype)), "partial", fold, part)
 
-    def elements(self, builder: Builder, step: ir.Value, count: ir.Value | None, stage: Stage | None, lanes: int) -> None:
-        """One vector of a pass. All its loads come before its stores, which may be in place."""
-        evaluate = self.evaluator(builder, "run", lanes, step, count, stage)
-        values = [evaluate(root) for root in self.roots(stage)]
+    def elements(self, builder: Builder, steps: Sequence[ir.Value], count: ir.Value | None, stage: Stage | None) -> None:
+        """The vectors of a pass that start at `steps`. All their loads come before their stores, which may be in place."""
+        lanes, period = self.lanes, self.variant.period
+        evaluators = [self.evaluator(builder, "run", lanes, step, count, stage) for step in steps]
+        results = [in_step(evaluators, root) for root in self.roots(stage)]
         if stage is None:
-            streams = self.get(builder, "streams", kind=BIT) if len(values) <= 2 else None
-            for (slot, _), value in zip(self.program.stores, values, strict=True):
-                self.access(builder, slot, "run", step, lanes, count).store(value, streams)
+            for (slot, _), values in zip(self.program.stores, results, strict=True):
+                accesses = [self.access(builder, slot, "run", step, lanes, count) for step in steps]
+                streams = self.get(builder, "streams", kind=BIT) if len(results) <= 2 else None
+                memory.store_all(accesses, values, streams if self.variant.modes[slot] == DENSE else None)
             return
-        for node in self._stashed & self._varying & evaluate.values.keys():
-            write(builder, self.stash(builder, node, step), evaluate.values[node])
-        for fold, value in zip(stage.folds, values, strict=True):
-            if count is not None:
-                period = self.variant.period
-                mask = memory.first_lanes(builder, count, lanes // period, period)
-                value = builder.select(mask, value, evaluate(identity(fold.value, fold.dtype)))
-            partial = self.get(builder, "partial", fold, lanes, kind=value.type)
-            self.put(builder, evaluate.of(COMBINE[fold.value], fold.dtype, partial, value), "partial", fold, lanes)
+        for part, (step, evaluate) in enumerate(zip(steps, evaluators, strict=True)):
+            for node in self._stashed & self._varying & evaluate.values.keys():
+                write(builder, self.stash(builder, node, step), evaluate.values[node])
+            for fold, values in zip(stage.folds, results, strict=True):
+                value = values[part]
+                if count is not None:
+                    mask = memory.first_lanes(builder, count, lanes // period, period)
+                    value = builder.select(mask, value, evaluate(identity(fold.value, fold.dtype)))
+                partial = self.get(builder, "partial", fold, part, kind=value.type)
+                self.put(builder, evaluate.of(COMBINE[fold.value], fold.dtype, partial, value), "partial", fold, part)
 
-    def flush(self, builder: Builder, *, stage: Stage | None, widths: Sequence[int]) -> None:
-        """Add the partial values to the totals. `widths` starts with the widest."""
+    def flush(self, builder: Builder, *, stage: Stage | None) -> None:
+        """Add the partial values to the totals."""
         for fold in stage.folds if stage else ():
 
             def combined(a: ir.Value, b: ir.Value, dtype: np.dtype = fold.dtype, kind: str = fold.value) -> ir.Value:
                 return self.evaluator(builder, "run", a.type.count).of(COMBINE[kind], dtype, a, b)
 
-            value = None
-            for lanes, narrower in zip(widths, [*widths[1:], self.row_lanes], strict=True):
-                partial = self.get(builder, "partial", fold, lanes, kind=ir.VectorType(element_type(fold.dtype), lanes))
-                value = partial if value is None else combined(value, partial)
-                while (size := value.type.count) > narrower:
-                    value = combined(shuffle(builder, value, range(size // 2)), shuffle(builder, value, range(size // 2, size)))
-            dtype = total_dtype(fold)
+            kind = ir.VectorType(element_type(fold.dtype), self.lanes)
+            parts = [self.get(builder, "partial", fold, part, kind=kind) for part in range(self.unroll)]
+            while len(parts) > 1:
+                parts = [combined(a, b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+            value, dtype = parts[0], self.total_dtype(fold)
+            while (size := value.type.count) > self.row_lanes:
+                value = combined(shuffle(builder, value, range(size // 2)), shuffle(builder, value, range(size // 2, size)))
             value = self.evaluator(builder, "run").of(lambda x, dtype=dtype: cast(x, dtype), fold.dtype, value)
             total = self.row_value(builder, fold, dtype)
             builder.store(combined(builder.load(total, align=1), value, dtype), total, align=1)
@@ -303,120 +317,3 @@ class Emitter:
         evaluate = self.evaluator(builder, "row")
         for slot, value in [(slot, evaluate(value)) for slot, value in self.program.stores]:
             self.access(builder, slot, "row", None, self.row_lanes, None).store(value)
-
-
-class RowEmitter(Emitter):
-    """Lanes run along a row."""
-
-    def __init__(self, program: Program, variant: Variant) -> None:
-        super().__init__(program, variant)
-        period = self.row_lanes = variant.period
-        self.narrow = math.lcm(variant.lanes, period)
-        # Several registers at once hide the latency of a chain, until a long formula runs out of registers.
-        registers = 4 if program.operations[0] < 24 * (variant.lanes // 8 or 1) else 2
-        registers = 1 if set(variant.modes) - {DENSE, FIXED, TURNED} or program.operations[0] > 100 else registers
-        self.wide = self.narrow * (registers if self.narrow == variant.lanes else min(registers, 2 if period == 16 else 1))
-        self.widths = sorted({self.wide, self.narrow}, reverse=True)
-        self._turned = [slot for slot, mode in enumerate(variant.modes) if mode == TURNED]
-
-    def access(self, builder: Builder, slot: int, base: str, step: ir.Value | None, lanes: int, count: ir.Value) -> Access:
-        dtype, mode, period = self.program.slots[slot].dtype, self.variant.modes[slot], self.variant.period
-        stride, lane_stride = (self.field(builder, slot, field) for field in (arrange.STRIDE, arrange.LANE_STRIDE))
-        address = self.pointer(builder, base, slot)
-        if mode == TURNED:
-            row = builder.and_(self.get(builder, "row number"), WORD(arrange.TURN_ROWS - 1))
-            address = advanced(builder, self._tile(builder, slot), row, arrange.turn_pitch(dtype.itemsize))
-            mode, stride, count = DENSE, WORD(dtype.itemsize), None
-            step = builder.sub(step, self.get(builder, "first step"))
-        address = address if step is None else advanced(builder, address, step, stride)
-        mode = STRIDED if lanes == period else mode
-        return Access(builder, dtype, mode, address, stride, lane_stride, lanes // period, period, count, self.wide == self.narrow)
-
-    def row_value(self, builder: Builder, node: Expr, dtype: np.dtype) -> ir.Value:
-        return self.cell(builder, node, ir.VectorType(element_type(dtype), self.row_lanes))
-
-    def stash(self, builder: Builder, node: Expr, step: ir.Value) -> ir.Value:
-        place = builder.add(step, self.get(builder, "stash shift"))
-        return advanced(builder, self.get(builder, "workspace"), place, node.dtype.itemsize * self.variant.period)
-
-    def enter_row(self, builder: Builder, row: ir.Value, within_task: ir.Value) -> None:
-        self.put(builder, within_task, "row number")
-        self.seek_row(builder, row)
-
-    def enter_run(self, builder: Builder, run: ir.Value, stash_shift: ir.Value, *, stage: Stage | None) -> None:
-        self.put(builder, stash_shift, "stash shift")
-        self.seek_run(builder, run)
-        self.settle(builder, stage=stage)
-
-    def whole(self, builder: Builder, step: ir.Value, *, stage: Stage | None) -> None:
-        self.elements(builder, step, None, stage, self.wide)
-
-    def part(self, builder: Builder, step: ir.Value, count: ir.Value, *, stage: Stage | None) -> None:
-        self.elements(builder, step, count, stage, self.narrow)
-
-    def _tile(self, builder: Builder, slot: int) -> ir.Value:
-        before = self._turned[: self._turned.index(slot)]
-        offset = sum(arrange.turn_pitch(self.program.itemsizes[other]) for other in before) * arrange.TURN_ROWS
-        return builder.add(self.get(builder, "workspace"), WORD(offset))
-
-    def turn(self, builder: Builder, row: ir.Value, rows: ir.Value, step: ir.Value, steps: ir.Value) -> None:
-        """Transpose a square into each tile: from `row` of the current strip and `step` on, as far as they exist."""
-        lanes = self.variant.lanes
-        for slot in self._turned:
-            size, stride = self.program.itemsizes[slot], self.field(builder, slot, arrange.STRIDE)
-            corner = advanced(builder, advanced(builder, self.pointer(builder, "row", slot), row, size), step, stride)
-            columns = Access(builder, np.dtype(f"u{size}"), DENSE, corner, stride, WORD(0), lanes, count=steps)
-            target = advanced(builder, self._tile(builder, slot), row, arrange.turn_pitch(size))
-            target = advanced(builder, target, builder.sub(step, self.get(builder, "first step")), size)
-            kind = ir.VectorType(element_type(F32 if size == 4 else columns.dtype), lanes)
-            with builder.if_else(builder.icmp_signed(">=", rows, WORD(lanes)), likely=True) as (whole, edge):
-                with whole:
-                    square = [read(builder, address, kind) for address in columns.lane_addresses(partial=True)]
-                    for place, value in enumerate(memory.transposed(builder, square)):
-                        write(builder, advanced(builder, target, place, arrange.turn_pitch(size)), value)
-                with edge, cgutils.for_range(builder, rows) as loop:
-                    line = replace(columns, address=advanced(builder, corner, loop.index, size))
-                    value = line.from_scalars(line.lane_addresses(partial=True))
-                    write(builder, advanced(builder, target, loop.index, arrange.turn_pitch(size)), value)
-
-
-class ColumnEmitter(Emitter):
-    """Each lane is a row of its own, and the values of a tile of rows are kept in the workspace."""
-
-    def __init__(self, program: Program, variant: Variant) -> None:
-        super().__init__(program, variant)
-        self.row_lanes = variant.lanes * (1 if STRIDED in variant.modes or program.operations[0] > 32 else 2)
-        self._kept = [node for stage in program.stages for node in (*stage.first, *stage.folds)]
-
-    def access(self, builder: Builder, slot: int, base: str, step: ir.Value | None, lanes: int, count: ir.Value) -> Access:
-        stride = self.field(builder, slot, arrange.ROW_STRIDE)
-        address = advanced(builder, self.pointer(builder, base, slot), self.get(builder, "column"), stride)
-        if step is not None:
-            address = advanced(builder, address, step, self.field(builder, slot, arrange.STRIDE))
-        dtype, mode = self.program.slots[slot].dtype, self.variant.modes[slot]
-        return Access(builder, dtype, mode, address, stride, WORD(0), lanes, count=self.get(builder, "columns left"))
-
-    def row_value(self, builder: Builder, node: Expr, dtype: np.dtype) -> ir.Value:
-        start = advanced(builder, self.get(builder, "workspace"), self._kept.index(node), 8 * arrange.MAX_COLUMNS)
-        address = advanced(builder, start, self.get(builder, "column"), dtype.itemsize)
-        return builder.inttoptr(address, ir.VectorType(element_type(dtype), self.row_lanes).as_pointer())
-
-    def stash(self, builder: Builder, node: Expr, step: ir.Value) -> ir.Value:
-        start = advanced(builder, self.get(builder, "workspace"), len(self._kept), 8 * arrange.MAX_COLUMNS)
-        place = advanced(builder, self.get(builder, "stash shift"), step, self.row_lanes)
-        place = advanced(builder, place, self.get(builder, "column"), self.get(builder, "count"))
-        return advanced(builder, start, place, node.dtype.itemsize)
-
-    def existing(self, builder: Builder, mask: ir.Value) -> ir.Value:
-        return builder.and_(mask, memory.first_lanes(builder, self.get(builder, "columns left"), self.row_lanes))
-
-    def enter_run(self, builder: Builder, run: ir.Value, stash_shift: ir.Value) -> None:
-        self.put(builder, builder.mul(stash_shift, WORD(self.row_lanes)), "stash shift")
-        self.seek_run(builder, run)
-
-    def enter_column(self, builder: Builder, column: ir.Value, left: ir.Value) -> None:
-        self.put(builder, column, "column")
-        self.put(builder, left, "columns left")
-
-    def element(self, builder: Builder, step: ir.Value, *, stage: Stage | None) -> None:
-        self.elements(builder, step, None, stage, self.row_lanes)

@@ -102,7 +102,7 @@ def _tile_load(tiled: Tiling) -> Load:
     amounts = {
         "vector products": tiles * inner * registers.rows * registers.vectors,
         "tile loads": tiles * inner * (registers.rows + registers.vectors),
-        "tiles": tiles * math.ceil(inner * size / blocking.STRETCH_BYTES),
+        "tiles": tiles * math.ceil(inner / blocking.stretch_of(tiled)),
         "bytes of block edges": edges,
     }
     footprint = batches * size * (inner * columns + rows * columns + rows * tiled.axes.inner[-1].size)

@@ -4,6 +4,7 @@ A vector holds `groups` steps along one axis. Where the innermost axis is short,
 elements, so that three channels or a block of four still fill a register.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -162,24 +163,32 @@ class Access:
             for lane, address in reversed(list(enumerate(self.lane_addresses(partial)))):
                 write(builder, address, builder.extract_element(value, LANE(lane)))
 
-    def store(self, value: ir.Value, streams: ir.Value | None = None) -> None:
-        """`streams` says whether to bypass the cache where that is possible."""
-        builder = self.builder
-        value = builder.zext(value, self.kind) if self.dtype == BOOL else value
-        if self.count is not None and self.short:
-            self._store(value, True)
-        elif self.count is not None:
-            with builder.if_else(self._is_whole(), likely=True) as branches:
-                for partial, branch in enumerate(branches):
-                    with branch:
-                        self._store(value, bool(partial))
-        elif streams is None or self.mode != DENSE or self.kind.count * self.dtype.itemsize % STREAM_ALIGNMENT:
-            self._store(value, False)
-        else:
-            aligned = builder.icmp_unsigned("==", builder.and_(self.address, WORD(STREAM_ALIGNMENT - 1)), WORD(0))
-            with builder.if_else(builder.and_(streams, aligned)) as (bypass, usual):
-                with bypass:
-                    instruction = write(builder, self.address, value, STREAM_ALIGNMENT)
-                    instruction.set_metadata("nontemporal", builder.module.add_metadata([LANE(1)]))
-                with usual:
-                    self._store(value, False)
+    def as_stored(self, value: ir.Value) -> ir.Value:
+        return self.builder.zext(value, self.kind) if self.dtype == BOOL else value
+
+    def store(self, value: ir.Value) -> None:
+        value = self.as_stored(value)
+        if self.count is None or self.short:
+            self._store(value, self.count is not None)
+            return
+        with self.builder.if_else(self._is_whole(), likely=True) as branches:
+            for partial, branch in enumerate(branches):
+                with branch:
+                    self._store(value, bool(partial))
+
+
+def store_all(accesses: Sequence[Access], values: Sequence[ir.Value], streams: ir.Value | None) -> None:
+    """Store vectors that follow each other. `streams` says whether to bypass the cache where that is possible."""
+    first, builder = accesses[0], accesses[0].builder
+    if streams is None or first.count is not None or first.kind.count * first.dtype.itemsize % STREAM_ALIGNMENT:
+        for access, value in zip(accesses, values, strict=True):
+            access.store(value)
+        return
+    aligned = builder.icmp_unsigned("==", builder.and_(first.address, WORD(STREAM_ALIGNMENT - 1)), WORD(0))
+    with builder.if_else(builder.and_(streams, aligned)) as (bypass, usual):
+        with bypass:
+            for access, value in zip(accesses, values, strict=True):
+                instruction = write(builder, access.address, access.as_stored(value), STREAM_ALIGNMENT)
+                instruction.set_metadata("nontemporal", builder.module.add_metadata([LANE(1)]))
+        with usual:
+            store_all(accesses, values, None)

@@ -9,9 +9,11 @@ from typing import Any
 
 from llvmlite import ir
 
-from dispatch.impls.numba.arrange import BLOCK, BLOCKS, LENGTH, PIECE, PIECES, ROWS, RUN, TURN_ROWS, TURNED, Variant
+from dispatch.impls.numba.arrange import BLOCK, BLOCKS, EACH_ROW, LENGTH, MAX_TURNED, PIECE, PIECES, ROWS, RUN, SQUARE, TURN_ROWS, TURNED, Variant
 from dispatch.impls.numba.compiler import WORD, hook, inline
-from dispatch.impls.numba.emitter import ColumnEmitter, Emitter, RowEmitter
+from dispatch.impls.numba.columns import ColumnEmitter
+from dispatch.impls.numba.emitter import Emitter
+from dispatch.impls.numba.rows import RowEmitter
 from dispatch.impls.numba.memory import advanced, read
 from dispatch.impls.program import ATTEMPTS, Program, Stage
 
@@ -34,12 +36,14 @@ nothing = hook(lambda builder, a, b, c, d: None)
 def _along_rows(emitter: RowEmitter, stage: Stage | None) -> Any:
     """One pass over `count` elements of the current row, from element `step` of run `run` on."""
     enter_run, whole, part = (hook(partial(emit, stage=stage)) for emit in (emitter.enter_run, emitter.whole, emitter.part))
-    clear, flush = (hook(partial(emit, stage=stage, widths=emitter.widths)) for emit in (emitter.clear, emitter.flush))
-    wide, narrow = emitter.wide // emitter.row_lanes, emitter.narrow // emitter.row_lanes
+    clear, flush = (hook(partial(emit, stage=stage)) for emit in (emitter.clear, emitter.flush))
+    settle_row, narrow = hook(partial(emitter.settle, stage=stage, changes=EACH_ROW)), emitter.lanes // emitter.row_lanes
+    wide = narrow * emitter.unroll
     most = wide * ROW_STEPS if stage and any(fold.value == "sum" for fold in stage.folds) else 1 << 60
 
     def walk(first_run: int, first_step: int, count: int, run_length: int) -> None:
         run, step, done = first_run, first_step, 0
+        settle_row()
         while done < count:
             enter_run(run, done - step)
             end = lesser(run_length, step + count - done)
@@ -79,7 +83,7 @@ def _row_stage(emitter: RowEmitter, stage: Stage) -> Any:
 
 
 def _turner(emitter: RowEmitter) -> Any:
-    turn, lanes = hook(emitter.turn), emitter.variant.lanes
+    turn, lanes = hook(emitter.turn), min(emitter.variant.lanes, SQUARE)
 
     def turn_strip(row: int, rows: int, first: int, count: int) -> None:
         step = first
@@ -131,7 +135,9 @@ def _down_columns(emitter: ColumnEmitter, stage: Stage | None) -> Any:
     """One pass over a tile of columns: a few rows at a time across all of it, so that memory is read in order."""
     enter_run, enter_column, lanes = hook(emitter.enter_run), hook(emitter.enter_column), emitter.row_lanes
     settle, element = (hook(partial(emit, stage=stage)) for emit in (emitter.settle, emitter.element))
-    clear, flush = (hook(partial(emit, stage=stage, widths=[lanes])) for emit in (emitter.clear, emitter.flush))
+    clear, flush = (hook(partial(emit, stage=stage)) for emit in (emitter.clear, emitter.flush))
+
+    most = MAX_TURNED if emitter.turned else COLUMN_STEPS * (1 + emitter.variant.brief)
 
     def walk(columns: int, first_run: int, first_step: int, count: int, run_length: int) -> None:
         run, first, done = first_run, first_step, 0
@@ -140,7 +146,7 @@ def _down_columns(emitter: ColumnEmitter, stage: Stage | None) -> Any:
             end = lesser(run_length, first + count - done)
             done += end - first
             while first < end:
-                stop, column = lesser(end, first + COLUMN_STEPS), 0
+                stop, column = lesser(end, first + most), 0
                 while column < columns:
                     enter_column(column, columns - column)
                     settle()
@@ -160,10 +166,10 @@ def _down_columns(emitter: ColumnEmitter, stage: Stage | None) -> Any:
 def _column_stage(emitter: ColumnEmitter, stage: Stage) -> Any:
     emits = (emitter.open_stage, emitter.reset_totals, emitter.try_again)
     open_stage, reset_totals, try_again = (_each_column(emitter, partial(emit, stage=stage)) for emit in emits)
-    walk, seek_run = _down_columns(emitter, stage), hook(emitter.seek_run)
+    walk, enter_run = _down_columns(emitter, stage), hook(emitter.enter_run)
 
     def fold(columns: int, run: int, step: int, count: int, run_length: int) -> None:
-        seek_run(run)
+        enter_run(run, 0)
         open_stage(columns)
         attempt = 1
         while True:
@@ -176,17 +182,43 @@ def _column_stage(emitter: ColumnEmitter, stage: Stage) -> Any:
     return inline(fold)
 
 
+def _column_turner(emitter: ColumnEmitter, use: str) -> Any:
+    if not any(emitter.program.slots[slot].use == use for slot in emitter.turned):
+        return hook(lambda builder, a, b, c: None)
+    enter_run, enter_column, turn = hook(emitter.enter_run), hook(emitter.enter_column), hook(partial(emitter.turn, use=use))
+    side = emitter.variant.short_run or SQUARE
+
+    def turn_tile(columns: int, count: int, run_length: int) -> None:
+        run = 0
+        while run * run_length < count:
+            enter_run(run, run * run_length)
+            column = 0
+            while column < columns:
+                enter_column(column, columns - column)
+                step = 0
+                while step < run_length:
+                    # The last square ends with the run, and overlaps the one before.
+                    turn(lesser(step, run_length - side))
+                    step += side
+                column += SQUARE
+            run += 1
+
+    return inline(turn_tile)
+
+
 def _columns(emitter: ColumnEmitter) -> Any:
     skip, store_rows = hook(lambda builder, a, b, c, d, e: None), _each_column(emitter, emitter.store_row)
     first_stage, second_stage, *_ = *(_column_stage(emitter, stage) for stage in emitter.program.stages), skip
     store = _down_columns(emitter, None) if emitter.program.sweeps else inline(lambda n, a, b, c, d: store_rows(n))
-    seek_row = hook(emitter.seek_row)
+    seek_row, turn_in, turn_out = hook(emitter.seek_row), _column_turner(emitter, "load"), _column_turner(emitter, "store")
 
     def task(first_row: int, end: int, run: int, step: int, count: int, run_length: int) -> None:
         seek_row(first_row)
+        turn_in(end - first_row, count, run_length)
         first_stage(end - first_row, run, step, count, run_length)
         second_stage(end - first_row, run, step, count, run_length)
         store(end - first_row, run, step, count, run_length)
+        turn_out(end - first_row, count, run_length)
 
     return inline(task)
 

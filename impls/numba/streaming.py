@@ -11,7 +11,7 @@ from dispatch.impls import lowering
 from dispatch.impls.lowering.plan import Plan
 from dispatch.impls.lowering.views import volume
 from dispatch.impls.numba import arrange
-from dispatch.impls.numba.arrange import DENSE, FIXED, STRIDED, TURNED, Arrangement
+from dispatch.impls.numba.arrange import DENSE, EACH_ELEMENT, FIXED, STRIDED, TURNED, Arrangement
 
 if TYPE_CHECKING:
     from dispatch.impls.numba.threads import Job
@@ -38,8 +38,8 @@ def load_of(arranged: Arrangement) -> Load:
     runs = rows * volume(arranged.runs)
     elements = runs * arranged.run.size * variant.period
     nbytes = shuffled = strided = 0
-    for slot, mode, size, varies in zip(program.slots, variant.modes, program.itemsizes, variant.varies, strict=True):
-        if slot.use != "index" and varies and mode != FIXED:
+    for slot, mode, size, changes in zip(program.slots, variant.modes, program.itemsizes, variant.changes, strict=True):
+        if slot.use != "index" and changes == EACH_ELEMENT and mode != FIXED:
             nbytes += size
             strided += mode == STRIDED
             shuffled += mode not in (DENSE, STRIDED)
@@ -97,7 +97,7 @@ def job_of(arranged: Arrangement, arguments: int, streams: bool = False) -> "Job
         return skeletons.kernel(program, variant)
 
     kernel = native.address(f"{program.digest}{tuple(variant)}", define)
-    streams = streams and arranged.launch.buffers[program.stores[-1][0]] >= 0 and TURNED not in variant.modes
+    streams = streams and arranged.launch.buffers[program.stores[-1][0]] >= 0 and program.operations[0] < 32
     return threads.Job(kernel, arranged.tasks, arrange.table(arranged, arguments, streams), arranged.workspace_bytes)
 
 

@@ -20,6 +20,8 @@ from dispatch.impls.numba.vectors import element_type, mangled, tile
 #: Steps between two prefetches, which is also how far the loop is unrolled.
 STEPS = 4
 
+fetch = hook(lambda builder, address: prefetch(builder, address, locality=2))
+digit = hook(lambda builder, number, step, count: builder.urem(builder.udiv(number, step), count))
 poke = hook(lambda builder, base, index, value: write(builder, advanced(builder, base, index, 8), value) and None)
 
 
@@ -76,27 +78,30 @@ class Sums:
 
 
 def sums_kernel(dtype: np.dtype, registers: Registers) -> Callable[..., int]:
-    """One tile over one stretch of K. It is a function of its own so that all registers are its own."""
+    """A row of tiles over one stretch of K. It is a function of its own so that all registers are its own."""
     sums, size, step_bytes = Sums(dtype, registers), dtype.itemsize, registers.width * dtype.itemsize
     clear, aim, step, steps, spill = map(hook, (sums.clear, sums.aim, sums.step, sums.steps, sums.spill))
 
-    def run(table: int, starts: int, first_panel: int, corner: int, state: int) -> int:
-        clear()
-        panel, run_length = first_panel, entry(table, at.RUN)
-        segment, k, left = entry(state, at.SEGMENT), entry(state, at.SEGMENT_START), entry(state, at.STRETCH)
-        ahead, pace = entry(state, at.AHEAD), entry(state, at.PACE)
-        while left > 0:
-            aim(starts, entry(table + entry(table, at.SEGMENTS), segment))
-            end = lesser(run_length, k + left)
-            left -= end - k
-            while k + STEPS <= end:
-                steps(k, panel, ahead)
-                k, panel, ahead = k + STEPS, panel + STEPS * step_bytes, ahead + pace
-            while k < end:
-                step(k, panel)
-                k, panel = k + 1, panel + step_bytes
-            segment, k = segment + 1, 0
-        spill(corner, entry(table, at.PITCH) * size, entry(state, at.ADDS))
+    def run(table: int, starts: int, first_panel: int, first_corner: int, state: int) -> int:
+        column = 0
+        while column < entry(state, at.PANELS):
+            clear()
+            panel = first_panel + column * entry(table, at.INNER) * step_bytes
+            segment, k, left = entry(state, at.SEGMENT), entry(state, at.SEGMENT_START), entry(state, at.STRETCH)
+            ahead, pace = panel + entry(state, at.AHEAD), entry(state, at.PACE)
+            while left > 0:
+                aim(starts, entry(table + entry(table, at.SEGMENTS), segment))
+                end = lesser(entry(table, at.RUN), k + left)
+                left -= end - k
+                while k + STEPS <= end:
+                    steps(k, panel, ahead)
+                    k, panel, ahead = k + STEPS, panel + STEPS * step_bytes, ahead + pace
+                while k < end:
+                    step(k, panel)
+                    k, panel = k + 1, panel + step_bytes
+                segment, k = segment + 1, 0
+            spill(first_corner + column * step_bytes, entry(table, at.PITCH) * size, entry(state, at.ADDS))
+            column += 1
         return 0
 
     return run
@@ -113,11 +118,12 @@ def offset_of(axes: int, rank: int, position: int, field: int) -> int:
 
 
 @inline
-def fill_block(table: int, state: int, starts: int, b: int, block: int, rows: int, panels: int) -> None:
+def fill_block(table: int, state: int, starts: int, b: int, block: int, result: int, rows: int, panels: int) -> None:
     """A tile's rows of A stay in the L1 cache across the panels, and a stretch of the panels in L2 across the rows."""
     inner, run_length, height = entry(table, at.INNER), entry(table, at.RUN), entry(table, at.HEIGHT)
     step_bytes, row_bytes = entry(table, at.STEP_BYTES), entry(table, at.PITCH) * entry(table, at.ITEMSIZE)
     tiles, k = quotient(rows + height - 1, height), 0
+    poke(state, at.PANELS, panels)
     while k < inner:
         stretch, segment = lesser(entry(table, at.MOST_STRETCH), inner - k), quotient(k, run_length)
         poke(state, at.SEGMENT, segment)
@@ -129,11 +135,14 @@ def fill_block(table: int, state: int, starts: int, b: int, block: int, rows: in
         following = stretch * step_bytes if k + stretch < inner else (panels * inner - k) * step_bytes
         poke(state, at.PACE, pace)
         for row in range(tiles):
-            for column in range(panels):
-                panel = b + (column * inner + k) * step_bytes
-                poke(state, at.AHEAD, panel + following + row * pace * quotient(stretch, STEPS))
-                corner = block + row * height * row_bytes + column * step_bytes
-                run_kernel(entry(table, at.SUMS), table, starts + 8 * row * height, panel, corner, state)
+            poke(state, at.AHEAD, following + row * pace * quotient(stretch, STEPS))
+            if k + stretch == inner:
+                # With a short K, the stores of the map would otherwise wait for memory while no sums are under way.
+                for line in range(row * height, row * height + height):
+                    for offset in range(0, entry(table, at.RESULT_BYTES), 64):
+                        fetch(result + line * entry(table, at.RESULT_STRIDE) + offset)
+            own = starts + 8 * row * height
+            run_kernel(entry(table, at.SUMS), table, own, b + k * step_bytes, block + row * height * row_bytes, state)
         k += stretch
 
 
@@ -146,11 +155,9 @@ def run_tasks(table: int, pointers: int, workspace: int, first: int, last: int) 
     tall, wide, row_blocks, column_blocks = entry(table, at.TALL), entry(table, at.WIDE), entry(table, at.ROW_BLOCKS), entry(table, at.COLUMN_BLOCKS)
     batch_axes, row_axes = table + entry(table, at.BATCH_AXES), table + entry(table, at.ROW_AXES)
     for task in range(first, last):
-        batch = quotient(task, row_blocks * column_blocks)
-        within = task - batch * row_blocks * column_blocks
-        # Consecutive tasks share the larger of the two factors' blocks.
-        row_block = quotient(within, column_blocks) if entry(table, at.BY_ROWS) else within % row_blocks
-        column_block = within % column_blocks if entry(table, at.BY_ROWS) else quotient(within, row_blocks)
+        batch = digit(task, entry(table, at.BATCH_STEP), entry(table, at.BATCHES))
+        row_block = digit(task, entry(table, at.ROW_STEP), row_blocks)
+        column_block = digit(task, entry(table, at.COLUMN_STEP), column_blocks)
         row, column = row_block * tall, column_block * wide
         rows, width = lesser(tall, entry(table, at.ROWS) - row), quotient(entry(table, at.STEP_BYTES), size)
         a = entry(pointers, entry(table, at.A_BUFFER)) + entry(table, at.A_OFFSET) + offset_of(batch_axes, entry(table, at.BATCH_RANK), batch, 1)
@@ -159,7 +166,8 @@ def run_tasks(table: int, pointers: int, workspace: int, first: int, last: int) 
         for n in range(rows + entry(table, at.HEIGHT)):
             poke(starts, n, a + offset_of(row_axes, entry(table, at.ROW_RANK), row + lesser(n, rows - 1), 1))
         panels = quotient(lesser(wide, entry(table, at.COLUMNS) - column) + width - 1, width)
-        fill_block(table, state, starts, b + column * entry(table, at.INNER) * size, block, rows, panels)
+        result = entry(pointers, entry(table, at.RESULT_BUFFER)) + row * entry(table, at.RESULT_STRIDE) + column_block * entry(table, at.RESULT_BYTES)
+        fill_block(table, state, starts, b + column * entry(table, at.INNER) * size, block, result, rows, panels)
 
         # The map sees the whole product, placed so that this task's part of it falls on the block.
         poke(own_pointers, arguments + 1, block - (row * entry(table, at.PITCH) + column) * size)

@@ -1,6 +1,7 @@
 """Expressions as LLVM vector instructions. numba's own loops would neither vectorise these nor use 512-bit registers."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,47 @@ def any_lane(builder: ir.IRBuilder, mask: ir.Value) -> ir.Value:
     return declared(builder, f"llvm.vector.reduce.or.{mangled(mask.type)}", BIT, mask)
 
 
+def _is_expanded(node: Expr) -> bool:
+    if node.op in ("widen", "narrow"):
+        return not (F16 in (node.dtype, node.args[0].dtype) and features() & {"f16c", "aarch64"})
+    return node.op in approximations.EXPANSIONS
+
+
+def in_step(evaluators: Sequence["Evaluator"], root: Expr) -> list[ir.Value]:
+    """Emit an expression for several vectors, an instruction of each in turn, so that their latencies overlap."""
+    first = evaluators[0]
+
+    def settled(node: Expr) -> bool:
+        for one in evaluators if node not in first.values else ():
+            if (value := one.leaf(one, node)) is not None:
+                one.values[node] = value
+        return node in first.values or node.op == "rarely"
+
+    for node in walk([root], settled):
+        if node in first.values:
+            continue
+        if node.op == "rarely":
+            values = _rarely(evaluators, *node.args)
+        elif _is_expanded(node):
+            values = in_step(evaluators, approximations.expand(node))
+        else:
+            values = [one.compute(node) for one in evaluators]
+        for one, value in zip(evaluators, values, strict=True):
+            one.values[node] = value
+    return [one.values[root] for one in evaluators]
+
+
+def _rarely(evaluators: Sequence["Evaluator"], condition: Expr, slow: Expr, usual: Expr) -> list[ir.Value]:
+    builder, masks, values = evaluators[0].builder, in_step(evaluators, condition), in_step(evaluators, usual)
+    cells, known = [cgutils.alloca_once_value(builder, value) for value in values], [dict(one.values) for one in evaluators]
+    with builder.if_then(any_lane(builder, reduce(builder.or_, masks)), likely=False):
+        for mask, other, value, cell in zip(masks, in_step(evaluators, slow), values, cells, strict=True):
+            builder.store(builder.select(mask, other, value), cell)
+    for one, before in zip(evaluators, known, strict=True):
+        one.values = before
+    return [builder.load(cell) for cell in cells]
+
+
 class Evaluator:
     """Emits each node once, `lanes` wide. `leaf` gives the value of a node that is not computed here, or None."""
 
@@ -75,15 +117,7 @@ class Evaluator:
         return ir.VectorType(element_type(dtype), self.lanes)
 
     def __call__(self, root: Expr) -> ir.Value:
-        def settled(node: Expr) -> bool:
-            if node not in self.values and (value := self.leaf(self, node)) is not None:
-                self.values[node] = value
-            return node in self.values or node.op == "rarely"
-
-        for node in walk([root], settled):
-            if node not in self.values:
-                self.values[node] = self._compute(node)
-        return self.values[root]
+        return in_step([self], root)[0]
 
     def of(self, formula: Callable[..., Expr], dtype: np.dtype, *args: ir.Value) -> ir.Value:
         """A formula applied to values that are already emitted."""
@@ -91,20 +125,16 @@ class Evaluator:
         self.values.update(zip(nodes, args, strict=True))
         return self(formula(*nodes))
 
-    def _compute(self, node: Expr) -> ir.Value:
+    def compute(self, node: Expr) -> ir.Value:
         builder, op, kind = self.builder, node.op, self.type_of(node.dtype)
         if op == "const":
             return constant(kind.element, [node.value if node.is_float else int(node.value)] * self.lanes)
-        if op == "rarely":
-            return self._rarely(*node.args)
         args, source = [self.values[arg] for arg in node.args], node.args[-1]
-        if op in ("widen", "narrow") and F16 in (node.dtype, source.dtype) and features() & {"f16c", "aarch64"}:
+        if op in ("widen", "narrow"):
             half = ir.VectorType(ir.HalfType(), self.lanes)
             if op == "widen":
                 return builder.fpext(builder.bitcast(args[0], half), kind)
             return builder.bitcast(builder.fptrunc(args[0], half), kind)
-        if op in ("widen", "narrow") or op in approximations.EXPANSIONS:
-            return self(approximations.expand(node))
         if op in ("keep", "checked"):
             return args[0]
         if op in _LOGIC:
@@ -167,14 +197,6 @@ class Evaluator:
         builder.cbranch(any_lane(builder, builder.icmp_unsigned("!=", exponent, zero)), body, after)
         builder.position_at_end(after)
         return builder.load(cells[0])
-
-    def _rarely(self, condition: Expr, slow: Expr, usual: Expr) -> ir.Value:
-        builder, mask, value = self.builder, self(condition), self(usual)
-        cell, known = cgutils.alloca_once_value(builder, value), dict(self.values)
-        with builder.if_then(any_lane(builder, mask), likely=False):
-            builder.store(builder.select(mask, self(slow), value), cell)
-        self.values = known
-        return builder.load(cell)
 
     def _convert(self, value: ir.Value, source: np.dtype, target: np.dtype) -> ir.Value:
         builder, kind = self.builder, self.type_of(target)

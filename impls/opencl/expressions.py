@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dispatch.core.dtypes import BF16, BOOL, F16, F32, F64
+from dispatch.core.dtypes import BOOL, F16, F32, F64
 from dispatch.impls import approximations
 from dispatch.impls.expr import Expr, walk
 
@@ -116,7 +116,7 @@ class Block:
             return args[0]
         if op in ("widen", "narrow") and F16 in (source, node.dtype):
             return self._declare(node, f"{'from' if op == 'widen' else 'to'}_half({args[0]})")
-        if op in ("normal_cdf", "fmod") or (op in ("widen", "narrow") and BF16 in (source, node.dtype)):
+        if op in ("normal_cdf", "fmod", "widen", "narrow"):
             return self(approximations.expand(node))
         if op == "convert":
             narrows = source.kind == "f" and node.dtype.kind in "iu" and node.dtype.itemsize < 4

@@ -8,6 +8,9 @@ from typing import Any
 
 import pyopencl as cl
 
+from dispatch.core.desc import contiguous
+from dispatch.core.device import Stored
+from dispatch.core.dtypes import U8
 from dispatch.core.errors import DeviceError
 from dispatch.core.implementation import Kernel
 from dispatch.impls.lowering.views import NO_MEMORY
@@ -17,13 +20,13 @@ from dispatch.impls.opencl.runtime import OpenClDevice
 
 
 class Bound:
-    """One kernel object with its sizes set. A call sets only the buffers and offsets that differ from the last."""
+    """A compiled kernel, and the sizes of one launch of it."""
 
     def __init__(self, device: OpenClDevice, arranged: Arrangement) -> None:
         launch, variant, sizes = arranged.launch, arranged.variant, arrange.shape_bytes(arranged)
         key, ops = f"{launch.program.digest}{tuple(variant)}", launch.program.ops
-        text = partial(source.kernel_source, launch.program, variant)
-        self.kernel = device.kernel(key, text, "div" in ops or ("sqrt" in ops and not launch.program.stages))
+        exact = "div" in ops or ("sqrt" in ops and not launch.program.stages)
+        self.compiled = device.compiled(key, partial(source.kernel_source, launch.program, variant), exact)
         self.items: tuple[int, ...] = (arranged.groups * variant.group, *[launch.pieces] * bool(variant.tile))
         self.group = (variant.group, 1)[: len(self.items)]
         self.offsets = list(launch.nest.offsets)
@@ -32,52 +35,49 @@ class Bound:
         memory = [(slot, buffer) for slot, buffer in slots if buffer != NO_MEMORY and variant.modes[slot] != NUMBER]
         #: The kernel's argument, the slot and the call's tensor. Scratch memory comes last, at -1.
         self.memory = [(place, slot, buffer) for place, (slot, buffer) in enumerate(memory, 2)]
-        self.serials = [-1] * len(slots)
-        self.words: list[int] = []
         self.pack = struct.Struct(f"{len(slots)}q").pack
-        self.sizes: Any = sizes
+        self.sizes, self.set_sizes = sizes, self.compiled.set_bytes
         if variant.large:
             self.sizes = cl.Buffer(device.context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=sizes)
-        self.kernel.set_arg(0, self.sizes)
+            self.set_sizes = self.compiled.set_buffer
         self.checks = "checked" in ops
         if self.checks:
-            self.kernel.set_arg(2 + len(memory), device.fault)
-
-
-class _Scratch:
-    __slots__ = ("data",)
-    offset = 0
-
-    def __init__(self, data: Any) -> None:
-        self.data = data
+            with device.lock:
+                self.compiled.set_buffer(2 + len(memory), device.fault)
 
 
 def bind(device: OpenClDevice, arrangements: Sequence[Arrangement], scratch_bytes: int) -> Kernel:
     launches = [Bound(device, arranged) for arranged in arrangements]
-    queue, events, enqueue = device.queue, device.events, cl.enqueue_nd_range_kernel
-    checks = any(launch.checks for launch in launches)
+    events, enqueue = device.events, cl.enqueue_nd_range_kernel
+    checks, scratch = any(launch.checks for launch in launches), contiguous((scratch_bytes,), U8, device.name)
 
     def kernel(*tensors: Any) -> None:
-        if device.forked:
-            device.queue  # noqa: B018 (raises)
         if scratch_bytes:
-            tensors = (*tensors, _Scratch(device.allocate(scratch_bytes)))
+            tensors = (*tensors, Stored(scratch, device.allocate(scratch_bytes)))
         with device.lock:
             try:
+                if device.is_profiling and not events:
+                    device.switch_queue(profiled=False)
+                queue = device.queue
                 for launch in launches:
-                    words, serials, set_arg = launch.offsets.copy(), launch.serials, launch.kernel.set_arg
+                    # Only the arguments that differ from those of the kernel's last launch are set.
+                    compiled, words = launch.compiled, launch.offsets.copy()
+                    serials = compiled.serials
+                    if compiled.sizes is not launch.sizes:
+                        launch.set_sizes(0, launch.sizes)
+                        compiled.sizes = launch.sizes
                     for place, slot, index in launch.memory:
                         tensor = tensors[index]
                         words[slot] += tensor.offset
-                        if serials[slot] != tensor.data.serial:
-                            set_arg(place, tensor.data.buffer)
-                            serials[slot] = tensor.data.serial
+                        if serials[place] != tensor.data.serial:
+                            compiled.set_buffer(place, tensor.data.buffer)
+                            serials[place] = tensor.data.serial
                     for slot, index in launch.numbers:
                         words[slot] = int.from_bytes(tensors[index].tobytes(), "little", signed=True)
-                    if words != launch.words:
-                        set_arg(1, launch.pack(*words))
-                        launch.words = words
-                    event = enqueue(queue, launch.kernel, launch.items, launch.group)
+                    if words != compiled.words:
+                        compiled.set_bytes(1, launch.pack(*words))
+                        compiled.words = words
+                    event = enqueue(queue, compiled.kernel, launch.items, launch.group)
                     if events:
                         events.get(threading.get_ident(), []).append(event)
             except cl.Error as error:

@@ -3,25 +3,24 @@
 import itertools
 import threading
 import warnings
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
-from dispatch.core import files, host
-from dispatch.core.device import STAGED_BYTES, Device, DeviceFacts, Stored
+from dispatch.core import files
+from dispatch.core.device import STAGED_BYTES, Copy, Device, DeviceFacts, Stored
 from dispatch.core.errors import AllocationError, BuildError, DeviceError, IndexOutOfRange
 from dispatch.core.implementation import loaded_kernels
 from dispatch.core.locks import after_fork
 from dispatch.core.pool import Pool
 from dispatch.impls.formulas import BAD_INDEX
 
-#: One thread copies about 10 GB/s to or from pinned memory, and the bus takes five times that.
-STAGING_THREADS = 8
-STAGING_BYTES = 2 << 20
+#: Pinned buffers in turn: one for the host, one on the bus, and one that waits.
+STAGES = 3
 
 _serials = itertools.count()
 _devices: list["OpenClDevice"] = []
@@ -40,6 +39,18 @@ class Memory:
     def __del__(self) -> None:
         if self.pool is not None:
             self.pool.give(self.nbytes, self.block)
+
+
+class Compiled:
+    """A kernel, and the arguments that it was last given. The device's lock guards them."""
+
+    def __init__(self, kernel: Any) -> None:
+        self.kernel, self.set_buffer = kernel, kernel.set_arg
+        # The public `set_arg` finds out that a value is bytes by trial and error, which takes longer than a launch.
+        self.set_bytes = kernel._set_arg_buf
+        self.sizes: Any = None
+        self.words: list[int] = []
+        self.serials = [-1] * kernel.num_args
 
 
 def _block(buffer: Any) -> tuple[Any, int, int]:
@@ -67,6 +78,8 @@ class OpenClDevice(Device):
     def __init__(self, device: Any, context: Any = None, queue: Any = None) -> None:
         self.device, self.facts = device, facts_of(device)
         self._given_context, self._queue = context, queue
+        self._owns_queue, self.is_profiling = queue is None, False
+        self._other_queue: Any = None
         self.pool = Pool(self._new_block, min(device.global_mem_size // 8, 8 << 30))
         #: Held while a kernel's arguments are set and it is queued.
         self.lock = threading.Lock()
@@ -74,7 +87,7 @@ class OpenClDevice(Device):
         self.events: dict[int, list[Any]] = {}
         self.may_have_faulted = False
         self.forked = False
-        self._programs: dict[str, Any] = {}
+        self._kernels: dict[str, Compiled] = {}
         self._build_lock, self._staging_lock = threading.Lock(), threading.Lock()
         _devices.append(self)
 
@@ -87,8 +100,7 @@ class OpenClDevice(Device):
             with self._build_lock:
                 if self._queue is None:
                     context = self._given_context or cl.Context([self.device])
-                    profiled = cl.command_queue_properties.PROFILING_ENABLE
-                    self._queue = cl.CommandQueue(context, self.device, profiled)
+                    self._queue = cl.CommandQueue(context, self.device)
         return self._queue
 
     @cached_property
@@ -97,7 +109,7 @@ class OpenClDevice(Device):
 
     def serves(self, owner: Any) -> bool:
         if isinstance(owner, cl.CommandQueue):
-            return self._queue is not None and self._queue == owner
+            return not self._owns_queue and self._queue == owner
         return self._given_context is not None and self._given_context == owner
 
     def _new_block(self, nbytes: int) -> tuple[Any, int, int]:
@@ -139,69 +151,48 @@ class OpenClDevice(Device):
         return Memory(_block(array.base_data)) if array.size else self.allocate(0)
 
     @cached_property
-    def _staging(self) -> tuple[ThreadPoolExecutor, list[np.ndarray]]:
+    def _pinned(self) -> list[np.ndarray]:
         flags, access = cl.mem_flags.ALLOC_HOST_PTR | cl.mem_flags.READ_WRITE, cl.map_flags.READ | cl.map_flags.WRITE
-        buffers = [cl.Buffer(self.context, flags, STAGING_BYTES) for _ in range(2 * STAGING_THREADS)]
-        pinned = [cl.enqueue_map_buffer(self.queue, buffer, access, 0, STAGING_BYTES, np.uint8)[0] for buffer in buffers]
-        return ThreadPoolExecutor(STAGING_THREADS, "dispatch-copy"), pinned
+        buffers = [cl.Buffer(self.context, flags, STAGED_BYTES) for _ in range(STAGES)]
+        return [cl.enqueue_map_buffer(self.queue, buffer, access, 0, STAGED_BYTES, np.uint8)[0] for buffer in buffers]
 
-    def _stage(self, copy: Callable[[range, list[np.ndarray]], None], nbytes: int) -> None:
-        """Share the pieces of a transfer among threads, each with two pinned buffers to take turns with."""
-        with self._staging_lock:
-            executor, pinned = self._staging
-            threads = min(STAGING_THREADS, host.usable_threads(), -(-nbytes // STAGING_BYTES))
-            shares = [range(n * STAGING_BYTES, nbytes, threads * STAGING_BYTES) for n in range(threads)]
-            futures = [executor.submit(copy, shares[n], pinned[2 * n : 2 * n + 2]) for n in range(1, threads)]
-            try:
-                copy(shares[0], pinned[:2])
-            finally:
-                for future in futures:
-                    future.result()
+    def _pieces(self, data: np.ndarray) -> list[tuple[int, np.ndarray, np.ndarray]]:
+        """The offset of each piece, the piece, and the pinned memory that it passes through."""
+        pieces = [(offset, data[offset : offset + STAGED_BYTES]) for offset in range(0, data.size, STAGED_BYTES)]
+        return [(offset, piece, self._pinned[n % STAGES][: piece.size]) for n, (offset, piece) in enumerate(pieces)]
 
-    def _is_staged(self, nbytes: int) -> bool:
-        return nbytes >= STAGED_BYTES and self.facts.kind == "gpu" and not self.facts.shares_memory
-
-    def write(self, target: Stored, array: np.ndarray) -> None:
+    def write(self, target: Stored, array: np.ndarray, copy: Copy) -> None:
         data, buffer, queue, start = _bytes(array), target.data.buffer, self.queue, target.offset * array.itemsize
-
-        def upload(offsets: range, pinned: list[np.ndarray]) -> None:
-            events: list[Any] = []
-            for turn, offset in enumerate(offsets):
-                piece = data[offset : offset + STAGING_BYTES]
-                if turn >= 2:
-                    events[turn - 2].wait()
-                staged = pinned[turn % 2][: piece.size]
-                np.copyto(staged, piece)
-                events.append(cl.enqueue_copy(queue, buffer, staged, dst_offset=start + offset, is_blocking=False))
-            cl.wait_for_events(events[-2:])
-
         with _Translated(self):
-            if self._is_staged(data.size):
-                self._stage(upload, data.size)
-            elif data.size:
-                cl.enqueue_copy(queue, buffer, data, dst_offset=start)
+            if not self.facts.stages(data.size):
+                if data.size:
+                    cl.enqueue_copy(queue, buffer, data, dst_offset=start)
+                return
+            with self._staging_lock:
+                events: deque[Any] = deque()
+                for offset, piece, pinned in self._pieces(data):
+                    if len(events) == STAGES:
+                        events.popleft().wait()
+                    copy(piece, pinned)
+                    events.append(cl.enqueue_copy(queue, buffer, pinned, dst_offset=start + offset, is_blocking=False))
+                    queue.flush()
+                events[-1].wait()
 
-    def read(self, source: Stored, array: np.ndarray) -> None:
+    def read(self, source: Stored, array: np.ndarray, copy: Copy) -> None:
         data, buffer, queue, start = _bytes(array), source.data.buffer, self.queue, source.offset * array.itemsize
-
-        def download(offsets: range, pinned: list[np.ndarray]) -> None:
-            def request(turn: int) -> tuple[Any, np.ndarray]:
-                staged = pinned[turn % 2][: data.size - offsets[turn]]
-                return cl.enqueue_copy(queue, staged, buffer, src_offset=start + offsets[turn], is_blocking=False), staged
-
-            following = request(0)
-            for turn, offset in enumerate(offsets):
-                event, staged = following
-                following = request(turn + 1) if turn + 1 < len(offsets) else following
-                event.wait()
-                np.copyto(data[offset : offset + staged.size], staged)
-
         with _Translated(self):
             self._raise_fault()
-            if self._is_staged(data.size):
-                self._stage(download, data.size)
-            elif data.size:
-                cl.enqueue_copy(queue, data, buffer, src_offset=start)
+            if not self.facts.stages(data.size):
+                if data.size:
+                    cl.enqueue_copy(queue, data, buffer, src_offset=start)
+                return
+            with self._staging_lock:
+                pieces, events = self._pieces(data), []
+                for n, (_, piece, pinned) in enumerate(pieces):
+                    for offset, _, ahead in pieces[len(events) : n + STAGES]:
+                        events.append(cl.enqueue_copy(queue, ahead, buffer, src_offset=start + offset, is_blocking=False))
+                    events[n].wait()
+                    copy(pinned, piece)
 
     @cached_property
     def fault(self) -> Any:
@@ -228,13 +219,25 @@ class OpenClDevice(Device):
                 self.queue.finish()
                 self._raise_fault()
 
+    def switch_queue(self, profiled: bool) -> None:
+        """With the lock held. A queue that records times doubles the cost of a launch, so it is used only for logging."""
+        if self._owns_queue and self.is_profiling != profiled:
+            profiling = cl.command_queue_properties.PROFILING_ENABLE
+            following = self._other_queue or cl.CommandQueue(self.context, self.device, profiling)
+            marker = cl.enqueue_marker(self.queue)
+            self.queue.flush()
+            cl.enqueue_barrier(following, wait_for=[marker])
+            self._other_queue, self._queue, self.is_profiling = self._queue, following, profiled
+
     def timed(self, run: Callable[[], Any]) -> tuple[Any, Callable[[bool], float | None]]:
         events = self.events[threading.get_ident()] = []
         try:
+            with self.lock:
+                self.switch_queue(profiled=True)
+            profiled = self.queue.properties & cl.command_queue_properties.PROFILING_ENABLE
             result = run()
         finally:
             del self.events[threading.get_ident()]
-        profiled = self.queue.properties & cl.command_queue_properties.PROFILING_ENABLE
 
         def seconds(wait: bool) -> float | None:
             if events and not wait and events[-1].command_execution_status > cl.command_execution_status.COMPLETE:
@@ -246,20 +249,20 @@ class OpenClDevice(Device):
 
         return result, seconds
 
-    def kernel(self, key: str, source: Callable[[], str], exact_divide: bool) -> Any:
-        """A kernel object of the caller's own, so that arguments that stay the same need to be set only once."""
-        context = self.context
+    def compiled(self, key: str, source: Callable[[], str], exact_divide: bool) -> Compiled:
+        if key in self._kernels:
+            return self._kernels[key]
+        context, options = self.context, ["-cl-fp32-correctly-rounded-divide-sqrt"] * (exact_divide and self.facts.exact_divide)
         with self._build_lock, warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)
-            if key not in self._programs:
-                options = ["-cl-fp32-correctly-rounded-divide-sqrt"] * (exact_divide and self.facts.exact_divide)
+            if key not in self._kernels:
                 try:
-                    folder = str(files.cache_folder() / "opencl")
-                    self._programs[key] = cl.Program(context, source()).build(options, [self.device], folder)
+                    program = cl.Program(context, source()).build(options, [self.device], str(files.cache_folder() / "opencl"))
                 except cl.Error as error:
                     raise BuildError(f"{self.facts.name} failed to build a kernel: {error}") from None
+                self._kernels[key] = Compiled(cl.Kernel(program, "run"))
                 loaded_kernels.add(f"{self.name} {key}")
-            return cl.Kernel(self._programs[key], "run")
+            return self._kernels[key]
 
 
 class _Translated:
