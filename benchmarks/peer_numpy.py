@@ -43,7 +43,10 @@ def astype(x, dtype, out):
 
 
 OPS = {
-    **{name: lambda name=name, **given: getattr(np, name)(*given.values()) for name in ("tanh", "exp", "log", "add", "subtract", "multiply", "less", "floor_divide")},
+    **{
+        name: lambda name=name, **given: getattr(np, name)(*given.values())
+        for name in ("tanh", "exp", "log", "add", "subtract", "multiply", "less", "floor_divide")
+    },
     **{name: lambda x, axis, name=name: getattr(np, name)(x, axis) for name in ("sum", "max", "var", "mean")},
     **{function.__name__: function for function in (group_norm, batch_norm, rms_norm, reorder, astype)},
     "argmax": lambda x, axis: x.argmax(axis if isinstance(axis, int) else None),

@@ -14,7 +14,10 @@ from onnx import helper, numpy_helper
 import dispatch as dp
 
 _PLAIN = {"tanh": "Tanh", "exp": "Exp", "log": "Log", "sigmoid": "Sigmoid", "relu": "Relu", "gelu": "Gelu"} | {
-    "add": "Add", "subtract": "Sub", "multiply": "Mul", "less": "Less"
+    "add": "Add",
+    "subtract": "Sub",
+    "multiply": "Mul",
+    "less": "Less",
 }
 _REDUCTIONS = {"sum": "ReduceSum", "mean": "ReduceMean", "max": "ReduceMax"}
 
@@ -76,14 +79,21 @@ class Graph:
             "silu": lambda: node("Mul", x, node("Sigmoid", x)),
             "softmax": lambda: node("Softmax", x, axis=axes[0]),
             "floor_divide": lambda: node("Floor", node("Div", given["a"], given["b"])),
-            "batch_norm": lambda: node("BatchNormalization", x, *(dp.constant(given[n]) for n in ("weight", "bias", "mean", "var"))),
+            "batch_norm": lambda: node(
+                "BatchNormalization", x, *(dp.constant(given[n]) for n in ("weight", "bias", "mean", "var"))
+            ),
             "layer_norm": lambda: node("LayerNormalization", x, given["weight"], given["bias"]),
             "rms_norm": lambda: node("RMSNormalization", node("Add", x, given["residual"]), given["weight"]),
         }[op]()
 
     def session(self, output: str) -> Any:
-        inputs = [helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape) for name, x in self.feeds.items()]
-        graph = helper.make_graph(self.nodes, "row", inputs, [helper.make_empty_tensor_value_info(output)], self.constants)
+        inputs = [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for name, x in self.feeds.items()
+        ]
+        graph = helper.make_graph(
+            self.nodes, "row", inputs, [helper.make_empty_tensor_value_info(output)], self.constants
+        )
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=10)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = dp.get_num_threads(), 3

@@ -19,8 +19,11 @@ def _in_layout(x, layout, dtype):
 
 
 OPS = {
-    **{name: lambda x, f=getattr(torch, name): f(x) for name in ("tanh", "exp", "log", "sigmoid", "relu")},
-    **{name: lambda a, b, f=getattr(torch, name): f(a, b) for name in ("add", "subtract", "multiply", "less", "floor_divide")},
+    **{f.__name__: lambda x, f=f: f(x) for f in (torch.tanh, torch.exp, torch.log, torch.sigmoid, torch.relu)},
+    **{
+        f.__name__: lambda a, b, f=f: f(a, b)
+        for f in (torch.add, torch.subtract, torch.multiply, torch.less, torch.floor_divide)
+    },
     "gelu": lambda x: functional.gelu(x),
     "silu": lambda x: functional.silu(x),
     "sum": lambda x, axis: x.sum(axis),
@@ -29,15 +32,21 @@ OPS = {
     "var": lambda x, axis: x.var(axis, correction=0),
     "argmax": lambda x, axis: x.argmax(axis if isinstance(axis, int) else None),
     "softmax": lambda x, axis=-1: x.softmax(axis),
-    "group_norm": lambda x, groups, weight, bias, add: functional.group_norm(x + add[(..., *[None] * (x.ndim - 2))], groups, weight, bias),
+    "group_norm": lambda x, groups, weight, bias, add: functional.group_norm(
+        x + add[(..., *[None] * (x.ndim - 2))], groups, weight, bias
+    ),
     "batch_norm": lambda x, mean, var, weight, bias: functional.batch_norm(x, mean, var, weight, bias),
     "layer_norm": lambda x, weight, bias: functional.layer_norm(x, weight.shape, weight, bias),
     "rms_norm": lambda x, weight, residual: functional.rms_norm(x + residual, weight.shape, weight, 1e-5),
     "reorder": lambda x, layout, dtype=None: _in_layout(x, layout, dtype),
     "transpose": lambda x, axes, dtype: _in_layout(x.permute(axes), "nchw" if x.is_contiguous() else "nhwc", dtype),
     "astype": lambda x, dtype, out: out.copy_(x),
-    "matmul": lambda a, b, bias=None: a @ b if bias is None else torch.addmm(bias, a, b) if a.ndim == 2 else torch.baddbmm(bias, a, b),
-    "conv2d": lambda x, weight, bias, stride, padding, groups: functional.conv2d(x, weight, bias, stride, padding, 1, groups),
+    "matmul": lambda a, b, bias=None: (
+        a @ b if bias is None else torch.addmm(bias, a, b) if a.ndim == 2 else torch.baddbmm(bias, a, b)
+    ),
+    "conv2d": lambda x, weight, bias, stride, padding, groups: functional.conv2d(
+        x, weight, bias, stride, padding, 1, groups
+    ),
 }
 
 
@@ -50,7 +59,7 @@ def converted(value: Any, device: str) -> Any:
 def function_of(op: str, arguments: dict[str, Any], compiled: bool) -> tuple[Callable[..., Any], list[Any]]:
     """The problem as a function of its tensors, written out as a user would write it, and those tensors.
 
-    With the source generated, eager mode pays for no loop over the steps, and each compiled function has a cache of its own.
+    So eager mode pays for no loop over the steps, and each compiled function has a cache of its own.
     """
     if op == "conv2d" and not arguments["x"].is_contiguous():
         arguments["weight"] = arguments["weight"].contiguous(memory_format=torch.channels_last)

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks import summary, suites, worker
+from benchmarks import suites, summary, worker
 
 CPU_PEERS = ["PyTorch", "ONNX Runtime", "torch.compile", "NumPy"]
 GPU_PEERS = ["PyTorch", "torch.compile"]
@@ -21,11 +21,15 @@ def contend(name: str, rows: list[dict[str, Any]], args: argparse.Namespace) -> 
     """Several processes may compile at once, but each then times alone."""
     context = multiprocessing.get_context("spawn")
     jobs = args.jobs if name in (worker.OURS, "torch.compile") else 1
-    tasks = [(row["problem"], row.get("sample"), min(summary.peer_times(row).values(), default=math.inf)) for row in rows]
+    tasks = [
+        (row["problem"], row.get("sample"), min(summary.peer_times(row).values(), default=math.inf)) for row in rows
+    ]
     workers = []
     for share in range(jobs):
         ours, theirs = context.Pipe()
-        process = context.Process(target=worker.work, args=(name, args.gpu, tasks[share::jobs], not args.unchecked, theirs))
+        process = context.Process(
+            target=worker.work, args=(name, args.gpu, tasks[share::jobs], not args.unchecked, theirs)
+        )
         process.start()
         theirs.close()
         workers.append((process, ours))
@@ -47,7 +51,9 @@ def contend(name: str, rows: list[dict[str, Any]], args: argparse.Namespace) -> 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", nargs="?", choices=["memory", "compute"], default="memory")
-    parser.add_argument("-o", "--output", type=Path, default=Path("build/benchmarks"), help="for the table, chart and data")
+    parser.add_argument(
+        "-o", "--output", type=Path, default=Path("build/benchmarks"), help="for the table, chart and data"
+    )
     parser.add_argument("--gpu", action="store_true", help="operands on the default device, against PyTorch on CUDA")
     parser.add_argument("--peers", nargs="*", choices=CPU_PEERS, help="default: all")
     parser.add_argument("--match", default="", help="only the rows whose problem matches this regular expression")
@@ -60,7 +66,9 @@ def main() -> None:
         os.environ.pop(name, None)
 
     listed = getattr(suites, args.suite)("@device" * args.gpu, args.seed)
-    rows = [{**row._asdict(), "times": {}} for row in listed if row.part == "floor" or re.search(args.match, row.problem)]
+    rows = [
+        {**row._asdict(), "times": {}} for row in listed if row.part == "floor" or re.search(args.match, row.problem)
+    ]
     for name in [worker.OURS, *(args.peers if args.peers is not None else GPU_PEERS if args.gpu else CPU_PEERS)]:
         print(f"{time.strftime('%X')} timing {name}", file=sys.stderr, flush=True)
         contend(name, [row for row in rows if name == worker.OURS or row["part"] != "blocked"], args)

@@ -54,10 +54,15 @@ def _reductions(axis: str) -> list[Form]:
     return [lambda t, op=op: f"{op} x={t.x} axis={axis}" for op in ("sum", "max", "var", "argmax")]
 
 
-GROUP_NORM = [lambda t: f"group_norm x={t.x} groups=32 weight={t.channels} bias={t.channels} add={t.of(t.shape[:2])} post=silu"]
+GROUP_NORM = [
+    lambda t: f"group_norm x={t.x} groups=32 weight={t.channels} bias={t.channels} add={t.of(t.shape[:2])} post=silu"
+]
 BATCH_NORM = [lambda t: f"{_batch_norm(t)} post=relu", lambda t: f"{_batch_norm(t)} post=add b={t.x} post=relu"]
 MEAN = [lambda t: f"mean x={t.x} axis={','.join(map(str, range(2, len(t.shape))))}"]
-AXIS_NORM = [lambda t: f"layer_norm x={t.x} weight={t.last} bias={t.last}", lambda t: f"rms_norm x={t.x} weight={t.last} residual={t.x}"]
+AXIS_NORM = [
+    lambda t: f"layer_norm x={t.x} weight={t.last} bias={t.last}",
+    lambda t: f"rms_norm x={t.x} weight={t.last} residual={t.x}",
+]
 SOFTMAX, SOFTMAX_CHANNELS = [lambda t: f"softmax x={t.x}"], [lambda t: f"softmax x={t.x} axis=1"]
 UNARY = [lambda t, op=op: f"{op} x={t.x}" for op in ("gelu", "silu", "sigmoid", "tanh", "exp", "log")]
 CHAINS = [
@@ -104,7 +109,9 @@ LARGE: list[tuple[str, Sequence[Form], str]] = [
 ]
 
 
-def _rows(part: str, table: Sequence[tuple[str, Sequence[Form], str]], place: str, layouts: Sequence[str]) -> Iterator[Row]:
+def _rows(
+    part: str, table: Sequence[tuple[str, Sequence[Form], str]], place: str, layouts: Sequence[str]
+) -> Iterator[Row]:
     for family, forms, shapes in table:
         for shape in ([int(size) for size in text.split("x")] for text in shapes.split()):
             for form in forms:
@@ -118,7 +125,10 @@ def _fresh(seed: int, place: str) -> Iterator[Row]:
     source = random.Random(seed)
     for family, forms, _ in MEMORY * 3:
         rank = source.randint(3 if family in ("mean", "moves") else 2, 5)
-        shape = [source.randint(1, 5), 32 * source.randint(1, 9) if family == "group norm" else source.choice([3, 126, 37])]
+        shape = [
+            source.randint(1, 5),
+            32 * source.randint(1, 9) if family == "group norm" else source.choice([3, 126, 37]),
+        ]
         left = 10 ** source.uniform(4.5, 7) / shape[0] / shape[1]
         shape += [int(left ** (1 / (rank - 2)) * source.uniform(0.7, 1.4)) | 1 for _ in range(rank - 2)]
         shape[0] = int(shape[0] * left) | 1 if rank == 2 else shape[0]
@@ -166,12 +176,20 @@ def compute(place: str, seed: int) -> list[Row]:
         Row("listed", "matmul", f"matmul a={t.of((m, k))} b={t.of((k, n), constant=True)} bias={t.of((n,))} post=gelu")
         for m, k, n in ((1, 4096, 4096), (128, 768, 768), (384, 768, 3072), (2048, 2048, 2048))
     ]
-    rows.append(Row("listed", "matmul", f"matmul a={t.of((12, 128, 64))} b={t.of((12, 64, 128))} bias={t.of((128,))} post=gelu"))
+    rows.append(
+        Row("listed", "matmul", f"matmul a={t.of((12, 128, 64))} b={t.of((12, 64, 128))} bias={t.of((128,))} post=gelu")
+    )
     rows += [Row("large", "matmul", f"matmul a={t.of((4096, 4096))} b={t.of((4096, 4096))}")] * bool(place)
 
-    def convolution(batch: int, layout: str, inputs: int, outputs: int, side: int, size: int, stride: int, groups: int) -> str:
-        x, weight = t.of((batch, inputs, side, side), layout), t.of((outputs, inputs // groups, size, size), constant=True)
-        return f"conv2d x={x} weight={weight} bias={t.of((outputs,), constant=True)} stride={stride} padding={size // 2} groups={groups} post=relu"
+    def convolution(
+        batch: int, layout: str, inputs: int, outputs: int, side: int, size: int, stride: int, groups: int
+    ) -> str:
+        x, weight = (
+            t.of((batch, inputs, side, side), layout),
+            t.of((outputs, inputs // groups, size, size), constant=True),
+        )
+        window = f"stride={stride} padding={size // 2} groups={groups}"
+        return f"conv2d x={x} weight={weight} bias={t.of((outputs,), constant=True)} {window} post=relu"
 
     for family, layers in (("ResNet-18 layers", RESNET_18), ("MobileNetV2 layers", _mobilenet_v2())):
         rows += [Row("listed", family, convolution(batch, "nhwc", *layer)) for layer in layers for batch in (1, 16)]
@@ -180,7 +198,12 @@ def compute(place: str, seed: int) -> list[Row]:
         m, k, n = (source.randint(30, 900) for _ in range(3))
         rows.append(Row("fresh", "matmul", f"matmul a={t.of((m, k))} b={t.of((k, n))}"))
     for _ in range(8):
-        sizes = (source.choice([3, 37, 126]), source.randint(20, 150), source.randint(15, 70), source.choice([1, 3, 3, 5]))
+        sizes = (
+            source.choice([3, 37, 126]),
+            source.randint(20, 150),
+            source.randint(15, 70),
+            source.choice([1, 3, 3, 5]),
+        )
         layer = (source.randint(1, 4), source.choice(["nchw", "nhwc"]), *sizes, source.choice([1, 1, 2]), 1)
         rows.append(Row("fresh", "convolutions", convolution(*layer)))
     return rows

@@ -30,7 +30,9 @@ def _bytes(row: Row) -> int:
 def figures(rows: list[Row]) -> list[Row]:
     """For each row: our time, the ratio to the fastest peer, and the floor as a share of our time."""
     best = [min([row["times"][OURS]["seconds"], *peer_times(row).values()]) for row in rows]
-    bandwidth = next((_bytes(row) / seconds for row, seconds in zip(rows, best, strict=True) if row["part"] == "floor"), None)
+    bandwidth = next(
+        (_bytes(row) / seconds for row, seconds in zip(rows, best, strict=True) if row["part"] == "floor"), None
+    )
     ours = {row["problem"]: row["times"][OURS]["seconds"] for row in rows}
     table = []
     for row in rows:
@@ -65,14 +67,26 @@ def short(problem: str) -> str:
 
 def markdown(table: list[Row]) -> str:
     gpu = any(row["device ratio"] for row in table)
-    lines = [f"| rows | count | geometric mean |{' device time alone |' * gpu} under 0.95x | worst row |", "|---" * (5 + gpu) + "|"]
+    lines = [
+        f"| rows | count | geometric mean |{' device time alone |' * gpu} under 0.95x | worst row |",
+        "|---" * (5 + gpu) + "|",
+    ]
     rated = [row for row in table if row["ratio"] and row["part"] != "floor"]
     listed = [row for row in rated if row["part"] == "listed"]
-    groups = {family: [row for row in listed if row["family"] == family] for family in dict.fromkeys(row["family"] for row in listed)}
-    groups |= {f"**all {part}**": [row for row in rated if row["part"] == part] for part in ("listed", "large", "fresh", "blocked")}
+    groups = {
+        family: [row for row in listed if row["family"] == family]
+        for family in dict.fromkeys(row["family"] for row in listed)
+    }
+    groups |= {
+        f"**all {part}**": [row for row in rated if row["part"] == part]
+        for part in ("listed", "large", "fresh", "blocked")
+    }
     for name, rows in groups.items():
         if rows:
-            worst, alone = min(rows, key=lambda row: row["ratio"]), [row["device ratio"] for row in rows if row["device ratio"]]
+            worst, alone = (
+                min(rows, key=lambda row: row["ratio"]),
+                [row["device ratio"] for row in rows if row["device ratio"]],
+            )
             cells = [name, len(rows), f"{statistics.geometric_mean(row['ratio'] for row in rows):.2f}x"]
             cells += [f"{statistics.geometric_mean(alone):.2f}x" if alone else ""] * gpu
             cells += [sum(row["ratio"] < 0.95 for row in rows), f"{worst['ratio']:.2f}x `{short(worst['problem'])}`"]
@@ -88,7 +102,9 @@ def chart(table: list[Row], path: Path) -> None:
     figure = Figure((8, 1.2 + 0.42 * len(families)), layout="constrained")
     axes = figure.subplots()
     for shift, part in enumerate(("listed", "fresh", "large")):
-        if points := [(row["ratio"], families.index(row["family"]) + 0.2 * shift - 0.1) for row in rated if row["part"] == part]:
+        if points := [
+            (row["ratio"], families.index(row["family"]) + 0.2 * shift - 0.1) for row in rated if row["part"] == part
+        ]:
             axes.scatter(*zip(*points, strict=True), s=14, alpha=0.6, linewidths=0, label=f"{part} shapes")
     axes.axvline(1, color="black", linewidth=1)
     axes.axvline(2, color="black", linewidth=1, linestyle=":")

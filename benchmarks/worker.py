@@ -45,14 +45,20 @@ class Contender:
         sets = range(min(math.ceil(ROTATED_BYTES / nbytes), MAX_SETS) if self.on_gpu else 1)
         arguments = cases.filled(text.parse(problem) if self.name == OURS else call)
         if self.name == OURS:
+
             def copied(op: str, name: str, value: Any) -> Any:
                 return dp.astype(value, value.dtype) if isinstance(value, dp.Tensor) else value
 
-            return [_as_users_write(call.op, cases.mapped(arguments, copied, call.op) if n else dict(arguments)) for n in sets]
+            return [
+                _as_users_write(call.op, cases.mapped(arguments, copied, call.op) if n else dict(arguments))
+                for n in sets
+            ]
         if self.name == "NumPy":
             from benchmarks import peer_numpy
 
-            arrays = cases.mapped(arguments, lambda op, name, v: np.asarray(v) if isinstance(v, dp.Tensor) else v, call.op)
+            arrays = cases.mapped(
+                arguments, lambda op, name, v: np.asarray(v) if isinstance(v, dp.Tensor) else v, call.op
+            )
             return [peer_numpy.chained(peer_numpy.OPS, call.op, arrays)]
         if self.name == "ONNX Runtime":
             from benchmarks import peer_onnx
@@ -85,7 +91,7 @@ class Contender:
             from benchmarks import peer_torch
 
             return peer_torch.graph_seconds(calls)
-        readings = [dp.devices.find().timed(call) [1] for call in calls * max(1, 16 // len(calls))]
+        readings = [dp.devices.find().timed(call)[1] for call in calls * max(1, 16 // len(calls))]
         return statistics.median(reading(True) or 0 for reading in readings)
 
 
@@ -103,7 +109,10 @@ def _sample(result: Any) -> np.ndarray:
 
 def _agrees(result: Any, expected: list[float]) -> bool:
     """A peer only has to compute the same function, however roughly."""
-    return np.isclose(_sample(result), expected, rtol=0.02, atol=0.02 * np.abs(expected).mean(), equal_nan=True).mean() > 0.95
+    return (
+        np.isclose(_sample(result), expected, rtol=0.02, atol=0.02 * np.abs(expected).mean(), equal_nan=True).mean()
+        > 0.95
+    )
 
 
 def _checked(problem: str, checks: bool) -> dict[str, Any]:
@@ -114,7 +123,7 @@ def _checked(problem: str, checks: bool) -> dict[str, Any]:
     return {"impl": impl}
 
 
-def _keep_freed_memory() -> bool:
+def keep_freed_memory() -> bool:
     """What MALLOC_MMAP_MAX_=0 and a large MALLOC_TRIM_THRESHOLD_ do, without compiling everything again."""
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
     return bool(mallopt and mallopt(-4, 0) and mallopt(-1, -1))
@@ -131,7 +140,7 @@ def work(name: str, on_gpu: bool, rows: Sequence[tuple[str, Any, float]], checks
     pipe.send(None)
     pipe.recv()
     for first_pass in (True, False):
-        if not first_pass and (name == OURS or on_gpu or not _keep_freed_memory()):
+        if not first_pass and (name == OURS or on_gpu or not keep_freed_memory()):
             break
         for problem, expected, fastest in rows:
             result = results[problem]

@@ -42,9 +42,7 @@ def _copy_step(dtype: np.dtype) -> Step:
 def plan(impl: Implementation, problem: Problem, place: str) -> Route:
     """The way to run `problem` on `impl`, whose tensors live at `place`."""
     layouts = impl.layouts_for(problem)
-    descs = [*problem.operands, problem.result]
-    takes_any_form = layouts is None and impl.dtypes is None and impl.post_ops is None
-    if takes_any_form and all([desc.device == place or _is_number(desc) for desc in descs]):
+    if layouts is None and impl.dtypes is None and impl.post_ops is None and problem.places == {place}:
         return Route(problem)
     return _Planner(impl, problem, place, layouts).route()
 

@@ -1,5 +1,6 @@
 """The primitive descriptor: which implementations support a problem, what each would cost, and which is chosen."""
 
+import heapq
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -52,7 +53,7 @@ class Candidate:
 
 
 def _place(problem: Problem) -> str:
-    return next((desc.device for desc in (*problem.operands, problem.result) if desc.device != HOST), HOST)
+    return next(iter(problem.places - {HOST}), HOST)
 
 
 def _consider(impl: Implementation, problem: Problem, pricer: Pricer, facts: DeviceFacts | None) -> Candidate:
@@ -62,8 +63,8 @@ def _consider(impl: Implementation, problem: Problem, pricer: Pricer, facts: Dev
     reason = impl.unsupported(route.problem)
     if reason is None and impl.dtypes is not None:
         strays = {desc.dtype for desc in route.problem.operands if not desc.scalar} | {route.problem.result.dtype}
-        if strays := {str(dtype) for dtype in strays if dtype not in adapter.taken_dtypes(impl)}:
-            reason = f"it takes {', '.join(map(str, impl.dtypes))}, not {', '.join(sorted(strays))}"
+        if strays := strays - set(adapter.taken_dtypes(impl)):
+            reason = f"it takes {', '.join(map(str, impl.dtypes))}, not {', '.join(sorted(map(str, strays)))}"
     if reason is not None:
         return Candidate(impl, reason=reason)
     hardware = facts if facts and place != HOST else host.facts()
@@ -91,8 +92,9 @@ def helper(problem: Problem, family: str = "", facts: DeviceFacts | None = None)
     """The cheapest of our implementations for a step around a kernel of `family`, where the step's tensors live."""
     place, pricer = problem.result.device, store.pricer()
     if place == HOST:
-        ours = [impl for impl in registry.on_host(host.usable_threads()) if impl not in registry.registered()]
-        impls: Sequence[Implementation] = ours[:1] if family == "reference" else ours
+        ours = [impl for impl in registry.on_host_for(problem.op, pricer.threads) if impl not in registry.registered()]
+        allowed = [impl for impl in ours if not forcing.policy(problem.op, None).objection(impl.name)]
+        impls: Sequence[Implementation] = ours[:1] if family == "reference" or not allowed else allowed
     else:
         device = None if place == "unopened" else devices.find(place)
         facts = device.facts if device else facts
@@ -115,8 +117,8 @@ class Descriptor:
         self.requests = requests
         self.asked = impl
         self.policy = forcing.policy(problem.op, impl)
-        self.threads = host.usable_threads()
         self.pricer = store.pricer()
+        self.threads = self.pricer.threads
         self._place = _place(problem)
         self._facts = None if self._place == HOST else devices.find(self._place).facts
         self._considered: dict[str, Candidate] = {}
@@ -135,7 +137,9 @@ class Descriptor:
     def _is_listed(self, impl: Implementation) -> bool:
         return self.problem.op in impl.ops or bool(self.policy.forced and impl.name in self.policy.forced.names)
 
-    def _on_host(self) -> list[Implementation]:
+    def _on_host(self) -> Sequence[Implementation]:
+        if self.policy.forced is None:
+            return registry.on_host_for(self.problem.op, self.threads)
         return list(filter(self._is_listed, registry.on_host(self.threads)))
 
     def _wants_a_device(self) -> bool:
@@ -158,6 +162,8 @@ class Descriptor:
 
     def _device_could_win(self, seconds: float) -> bool:
         """Whether any device that the model has measured would be faster, as priced without loading a driver."""
+        if seconds <= self.pricer.least_on_a_device:
+            return False
         nbytes = sum([desc.nbytes for desc in (*self.problem.operands, self.problem.result) if not desc.constant])
         return any(
             self.problem.op in impl.ops and _seconds(_consider(impl, self.problem, self.pricer, facts)) < seconds
@@ -166,20 +172,34 @@ class Descriptor:
         )
 
     def ranking(self) -> Iterator[Candidate]:
-        """The candidates that may run, cheapest first. Devices are opened only once one of them could be next."""
-        forced = self.policy.forced is not None
+        """The candidates that may run, cheapest first.
 
-        def allowed(candidates: Sequence[Candidate]) -> list[Candidate]:
-            usable = [c for c in candidates if c.reason is None and (forced or c.only_if_forced is None)]
-            return sorted([candidate for candidate in usable if self.policy.wants(candidate.impl)], key=_seconds)
+        A miss has to be cheap, so one is priced only once its fixed cost is below the best so far, and devices are
+        opened only once one of them could be next.
+        """
+        forced, wants = self.policy.forced is not None, self.policy.wants
 
-        ranked = allowed([self._ask(impl, self._facts) for impl in self._on_host() if self.policy.wants(impl.name)])
-        if forced and not self._wants_a_device():
-            yield from ranked
-            return
-        while ranked and self._place == HOST and not forced and not self._device_could_win(_seconds(ranked[0])):
-            yield ranked.pop(0)
-        yield from allowed([*ranked, *self._on_device])
+        def allowed(candidate: Candidate) -> bool:
+            return candidate.reason is None and (forced or candidate.only_if_forced is None) and wants(candidate.impl)
+
+        queue: list[tuple[float, int, Any]] = [
+            (self.pricer.least(impl.name), place, impl)
+            for place, impl in enumerate(self._on_host())
+            if wants(impl.name)
+        ]
+        heapq.heapify(queue)
+        devices_left = not forced or self._wants_a_device()
+        while queue or devices_left:
+            if queue and not isinstance(queue[0][2], Candidate):
+                _, place, impl = heapq.heappop(queue)
+                if allowed(candidate := self._ask(impl, self._facts)):
+                    heapq.heappush(queue, (_seconds(candidate), place, candidate))
+            elif devices_left and (forced or not queue or self._place != HOST or self._device_could_win(queue[0][0])):
+                devices_left = False
+                for place, candidate in enumerate(filter(allowed, self._on_device), len(self._on_host())):
+                    heapq.heappush(queue, (_seconds(candidate), place, candidate))
+            else:
+                yield heapq.heappop(queue)[2]
 
     @cached_property
     def choice(self) -> Candidate:
@@ -193,7 +213,9 @@ class Descriptor:
             for candidate in self._wanted()
         }
         if not reasons and self.policy.forced:
-            reasons = dict.fromkeys(self.policy.forced.names, f"it has no kernel for {self.problem.op} with {self.threads} usable threads")
+            reasons = dict.fromkeys(
+                self.policy.forced.names, f"it has no kernel for {self.problem.op} with {self.threads} usable threads"
+            )
         return Unimplemented(str(self.problem), reasons)
 
     def _wanted(self) -> list[Candidate]:

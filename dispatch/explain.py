@@ -1,4 +1,4 @@
-"""`describe`, and a descriptor as a table."""
+"""Looking without running: `describe`, `list_devices`, and a descriptor as a table."""
 
 import math
 from collections.abc import Sequence
@@ -6,9 +6,13 @@ from typing import Any
 
 import dispatch
 from dispatch.calls import Describing
+from dispatch.core import host
+from dispatch.core.desc import HOST
 from dispatch.core.errors import Unimplemented
 from dispatch.definition import find_op
 from dispatch.descriptor import Candidate, Descriptor
+from dispatch.heuristics import store
+from dispatch.primitive import check_numbers
 
 
 def describe(op: str, /, *args: Any, impl: str | None = None, **kwargs: Any) -> Descriptor:
@@ -21,7 +25,26 @@ def describe(op: str, /, *args: Any, impl: str | None = None, **kwargs: Any) -> 
 
         return text.parse(op).describe(impl)
     descriptor: Descriptor = getattr(dispatch, find_op(op).name)(*args, **kwargs, impl=Describing(impl))
+    check_numbers(descriptor)
     return descriptor
+
+
+def list_devices() -> list[dict[str, Any]]:
+    """The CPU and each OpenCL device: its facts and whether a model has measured it, or the `reason` it is unusable."""
+    from dispatch.impls.opencl import discovery
+
+    cpu, pricer = host.facts(), store.pricer()
+    usable: dict[str, Any] = {"reason": None}
+    found = [
+        usable
+        | {"device": HOST, **cpu._asdict(), "threads": pricer.threads, "measured": pricer.knows(cpu, "numba:serial")}
+    ]
+    for entry in discovery.entries():
+        about: dict[str, Any] = {"device": None, "name": entry.name, "platform": entry.platform, "reason": entry.reason}
+        if device := entry.device:
+            about |= {"device": device.name, **device.facts._asdict(), "measured": pricer.has_measured(device.facts)}
+        found.append(about)
+    return found if len(found) > 1 else [*found, {"device": None, "name": "OpenCL", "reason": discovery.absence()}]
 
 
 def duration(seconds: float | None) -> str:
@@ -34,7 +57,9 @@ def duration(seconds: float | None) -> str:
 def columns(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> str:
     """Rows of cells, aligned. The columns in `right` hold numbers."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    cells = ([cell.rjust(widths[n]) if n in right else cell.ljust(widths[n]) for n, cell in enumerate(row)] for row in rows)
+    cells = (
+        [cell.rjust(widths[n]) if n in right else cell.ljust(widths[n]) for n, cell in enumerate(row)] for row in rows
+    )
     return "\n".join("  ".join(row).rstrip() for row in cells)
 
 
@@ -65,6 +90,8 @@ def table(descriptor: Descriptor) -> str:
         for term in priced_terms(descriptor, candidate):
             if term["seconds"] >= 0.01 * (candidate.seconds or 0) or candidate.seconds == math.inf:
                 notes.append(f"{duration(term['seconds']):>8}  {term['amount']:,.0f} {term['term']}")
-        rows.append(["*" * (candidate.impl == chosen), candidate.impl, duration(candidate.seconds), *(notes or [""])[:1]])
+        rows.append(
+            ["*" * (candidate.impl == chosen), candidate.impl, duration(candidate.seconds), *(notes or [""])[:1]]
+        )
         rows += [["", "", "", note] for note in notes[1:]]
     return f"{descriptor.problem}\n{columns(rows, right=[2])}"

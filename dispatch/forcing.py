@@ -69,8 +69,13 @@ class Policy(NamedTuple):
         return self.forced is None or registry.matches(name, self.forced.names)
 
 
+_FREE = Policy(None, ())
+
+
 def policy(op: str, impl: str | None) -> Policy:
     """The nearest forcing wins, and is narrowed only by exclusions that are nearer still, or name fewer than it."""
+    if impl is None and not current_scope():
+        return _FREE
     rules = [rule for rule in current_scope() if rule.ops is None or op in rule.ops]
     if impl is not None:
         rules.append(Rule(True, (impl,), None, f"{op}: impl"))
@@ -84,5 +89,7 @@ def policy(op: str, impl: str | None) -> Policy:
             excluded.append(rule)
         else:
             narrower = tuple(name for name in rule.names if ":" in name and name not in forced.names)
-            excluded.append(rule._replace(names=tuple(name for name in narrower if registry.matches(name, forced.names))))
+            excluded.append(
+                rule._replace(names=tuple(name for name in narrower if registry.matches(name, forced.names)))
+            )
     return Policy(forced, tuple(excluded))

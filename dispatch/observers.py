@@ -75,7 +75,9 @@ class _Verbose:
     def see(self, primitive: "Primitive", seconds: float, cold: bool) -> None:
         predicted = 1e6 * (primitive.candidate.seconds or 0)
         note = ", first call" if cold else ""
-        logger.info("%s %.1f us (predicted %.1f%s): %s", primitive.impl, 1e6 * seconds, predicted, note, primitive.problem)
+        logger.info(
+            "%s %.1f us (predicted %.1f%s): %s", primitive.impl, 1e6 * seconds, predicted, note, primitive.problem
+        )
 
 
 class _PerfLog:

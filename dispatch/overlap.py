@@ -50,37 +50,30 @@ def _comparer(first: TensorDesc, second: TensorDesc, may_be_same: bool) -> Calla
 
 def detector(problem: Problem, in_place: bool) -> Callable[[list[Any], Any], bool]:
     """A function of a call's operands and result that tells whether running in the usual way would be wrong."""
-    tests: list[tuple[int, int, Callable[[Any, Any], bool]]] | None = None
-    written, op = problem.written, problem.op
-
-    def prepare() -> list[tuple[int, int, Callable[[Any, Any], bool]]]:
-        outputs = {-1: problem.result} | ({} if written is None else {written: problem.operands[written]})
-        return [
-            (index, output, _comparer(desc, target, in_place and (step is not problem.steps[0] or name in safe)))
-            for step in problem.steps
-            for safe in [OPS[step.op].in_place]
-            for name, index in step.args
-            if index not in (PREVIOUS, written)
-            for desc in [problem.operands[index]]
-            for output, target in outputs.items()
-            if desc.device == target.device and not desc.scalar and not desc.constant
-        ]
-
-    both = None
-    if written is not None and problem.operands[written].device == problem.result.device:
-        both = _comparer(problem.operands[written], problem.result, False)
+    written, tests = problem.written, []
+    outputs = {-1: problem.result} | ({} if written is None else {written: problem.operands[written]})
+    for step in problem.steps:
+        for name, index in step.args:
+            desc, safe = problem.operands[index], step is not problem.steps[0] or name in OPS[step.op].in_place
+            if index not in (PREVIOUS, written) and not desc.scalar and not desc.constant:
+                near = [output for output, target in outputs.items() if target.device == desc.device]
+                tests += [(index, output, _comparer(desc, outputs[output], in_place and safe)) for output in near]
+    both, where = None, f"{problem.op}: out"
+    if written is not None and outputs[written].device == problem.result.device:
+        both = _comparer(outputs[written], problem.result, False)
 
     def clashes(values: list[Any], target: Any) -> bool:
-        nonlocal tests
-        if tests is None:
-            tests = prepare()
-        check_writable(f"{op}: out", target)
+        check_writable(where, target)
         if written is not None:
-            check_writable(f"{op}: residual_out", values[written])
+            check_writable(f"{problem.op}: residual_out", values[written])
+            # On a device only their ranges are compared, so they may be interleaved and apart.
             if both is not None and both(values[written], target):
-                if problem.result.device != HOST:
-                    return True  # On a device only their ranges are known to overlap.
-                raise ValueError(f"{op}: out and residual_out share memory")
-        return any([share(values[index], target if output < 0 else values[output]) for index, output, share in tests])
+                if problem.result.device != HOST and not all(desc.dense for desc in outputs.values()):
+                    return True
+                raise ValueError(f"{problem.op}: out and residual_out share memory")
+        for index, output, share in tests:  # noqa: SIM110 (twice as fast as any)
+            if share(values[index], target if output < 0 else values[output]):
+                return True
+        return False
 
     return clashes

@@ -1,7 +1,7 @@
 """A primitive: the chosen kernel, with all that has to be checked or prepared in each call."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -15,8 +15,8 @@ from dispatch.core.desc import HOST, TensorDesc
 from dispatch.core.device import Stored
 from dispatch.core.errors import AllocationError, FallbackWarning, ScalarOutOfRange
 from dispatch.core.implementation import Kernel, loaded_kernels
-from dispatch.core.problem import PREVIOUS, Problem
-from dispatch.definition import OPS
+from dispatch.core.problem import PREVIOUS, Problem, Step
+from dispatch.definition import OPS, ValueCheck
 from dispatch.descriptor import Candidate, Descriptor, helper
 from dispatch.operands import SCALARS, coerce, desc_of, is_irregular
 from dispatch.resolve import RESULT, Request
@@ -34,6 +34,32 @@ def checked_target(value: Any, where: str) -> Any:
 
 def _is_number(value: Any) -> bool:
     return type(value) in SCALARS or isinstance(value, np.generic)
+
+
+def _numbers(descriptor: Descriptor) -> list[Any]:
+    """The value of each operand that was described as a number, and None for each tensor."""
+    given = [value for request in descriptor.requests for value in request.operands]
+    return [
+        coerce(value, "") if _is_number(value) else None for value in given if value is not None and value is not RESULT
+    ]
+
+
+def _value_checks(problem: Problem) -> Iterator[tuple[int, ValueCheck]]:
+    for step in problem.steps:
+        if (checks := OPS[step.op].checks) is not None:
+            indices = dict(step.args)
+            yield from (
+                (indices[name], check)
+                for name, check in checks(step, problem.operands).items()
+                if indices[name] != PREVIOUS
+            )
+
+
+def check_numbers(descriptor: Descriptor) -> None:
+    numbers = _numbers(descriptor)
+    for index, check in _value_checks(descriptor.problem):
+        if numbers[index] is not None:
+            check(numbers[index])
 
 
 def without_tensors(requests: Sequence[Request]) -> list[Request]:
@@ -76,14 +102,15 @@ class Primitive:
         """`values` and `out` are those of a call like the ones that `run` will get."""
         self.descriptor = descriptor
         self.problem = problem = descriptor.problem
-        self._ranking = descriptor.ranking()
         self._failures: dict[str, str] = {}
         self._spare: tuple[Candidate, Kernel] | None = None
-        self._names = {index: (step, name) for step in problem.steps for name, index in step.args if index != PREVIOUS}
-        self._irregular = [index for index, value in enumerate(values) if type(value) is ndarray and is_irregular(value)]
+        self._irregular = [
+            index for index, value in enumerate(values) if type(value) is ndarray and is_irregular(value)
+        ]
         self._irregular_out = type(out) is ndarray and is_irregular(out)
         known = len(loaded_kernels)
-        self.candidate, self._kernel = self._build_next()
+        self.candidate, self._kernel = self._build_first(descriptor.ranking())
+        problem.memo.clear()
         #: Whether the next call may include compiling, which drivers and users' kernels leave to the first launch.
         self.cold = len(loaded_kernels) > known or self.candidate.implementation in registry.registered()
         #: What observers keep for this primitive.
@@ -95,8 +122,12 @@ class Primitive:
     def impl(self) -> str:
         return self.candidate.impl
 
-    def _build_next(self) -> tuple[Candidate, Kernel]:
-        for candidate in self._ranking:
+    @property
+    def _names(self) -> dict[int, tuple[Step, str]]:
+        return {index: (step, name) for step in self.problem.steps for name, index in step.args if index != PREVIOUS}
+
+    def _build_first(self, ranking: Iterable[Candidate]) -> tuple[Candidate, Kernel]:
+        for candidate in ranking:
             try:
                 return candidate, candidate.build(self.problem)
             except Exception as error:
@@ -115,14 +146,13 @@ class Primitive:
         """What turns the value of an operand into what the kernel takes, for those where they differ."""
         problem = self.problem
         on_host = self.candidate.implementation.device is None
-        actions: list[tuple[int, Callable[[Any], Any]]] = []
-        for step in problem.steps:
-            if (checks := OPS[step.op].checks) is not None:
-                indices = dict(step.args)
-                for name, check in checks(step, problem.operands).items():
-                    # A kernel on a device checks the values that live there itself, so that no call has to wait.
-                    if indices[name] != PREVIOUS and (on_host or problem.operands[indices[name]].device == HOST):
-                        actions.append((indices[name], _checking(check)))
+        # A kernel on a device checks the values that live there itself, so that no call has to wait.
+        checks = [
+            (index, check)
+            for index, check in _value_checks(problem)
+            if on_host or problem.operands[index].device == HOST
+        ]
+        actions = [(index, _checking(check)) for index, check in checks]
         for index, desc in enumerate(problem.operands):
             if desc.scalar:
                 step, name = self._names[index]
@@ -134,10 +164,9 @@ class Primitive:
     def _runner(self) -> Run:
         problem, result, kernel = self.problem, self.problem.result, self._kernel
         actions = self._preparations()
-        allocate = transfers.allocator(result, Tensor) if result.dense else None
+        allocate = transfers.allocator(result, Tensor) if not problem.given_out or result.dense else None
         blocked = result.device == HOST and bool(result.blocking)
         usual = allocate is not None and not blocked and problem.written is None
-        clashes = overlap.detector(problem, self.candidate.implementation.in_place)
         irregular = self._irregular_out or problem.written in self._irregular
 
         def run(values: list[Any], out: Any) -> Any:
@@ -150,7 +179,7 @@ class Primitive:
                     out = (allocate or self._allocate_like)()
                     out = Tensor(result, out) if blocked else out
                 target = _storage(out)
-                if clashes(values, target) or irregular:
+                if self._clashes(values, target) or irregular:
                     self._detour(values, target)
                     return out
             try:
@@ -161,17 +190,20 @@ class Primitive:
 
         return run
 
+    @cached_property
+    def _clashes(self) -> Callable[[list[Any], Any], bool]:
+        return overlap.detector(self.problem, self.candidate.implementation.in_place)
+
     def _allocate_like(self) -> Any:
         raise ValueError(f"{self.problem.op}: the primitive was described with a strided out, so it needs one")
 
     def _run_spare(self, values: list[Any], target: Any, error: AllocationError) -> None:
         """A device had no room, and nothing is stored yet. A call on host tensors can still run on the host."""
-        if any(desc.device != HOST for desc in (*self.problem.operands, self.problem.result)):
+        if self.problem.places != {HOST}:
             raise error
         if self._spare is None:
             self._give_up(self.candidate, error, "allocate")
-            self._ranking = (c for c in self.descriptor.ranking() if c.implementation.device is None)
-            self._spare = self._build_next()
+            self._spare = self._build_first(c for c in self.descriptor.ranking() if c.implementation.device is None)
         self._spare[1](*values, target)
 
     @cached_property
@@ -202,29 +234,31 @@ class Primitive:
         return observers.watch(self, values, out, cold) if observers.active else self.run(values, out)
 
     @cached_property
-    def _bound(self) -> list[Any]:
-        """The value of each operand that was described as a number, and None for each tensor."""
-        given = [value for request in self.descriptor.requests for value in request.operands]
-        values = [value for value in given if value is not None and value is not RESULT]
-        return [coerce(value, "") if _is_number(value) else None for value in values]
+    def _signature(self) -> tuple[list[Any], list[tuple[int, Any]], Any]:
+        """The values of the numbers, the place and usual array of each tensor, and the usual array of the result."""
+        bound = _numbers(self.descriptor)
+        slots = [(index, _as_array(desc)) for index, desc in enumerate(self.problem.operands) if bound[index] is None]
+        return bound, slots, _as_array(self.problem.result)
 
     def __call__(self, *tensors: Any, out: Any = None, residual_out: Any = None) -> Any:
         """Run on the tensors that were described: the op's in the order of its signature, then the post-ops'."""
-        problem, values = self.problem, list(self._bound)
+        problem, (bound, slots, usual_out) = self.problem, self._signature
         if residual_out is not None:
             if problem.written is None:
                 raise TypeError(f"{problem.op}: the primitive was described without residual_out")
-            place = sum(value is None for value in values[: problem.written])
+            place = sum(index < problem.written for index, _ in slots)
             tensors = (*tensors[:place], residual_out, *tensors[place:])
-        slots = [index for index, value in enumerate(values) if value is None]
         if len(tensors) != len(slots):
-            names = ", ".join(self._names[index][1] for index in slots)
+            names = ", ".join(self._names[index][1] for index, _ in slots)
             raise TypeError(f"{problem.op}: the primitive takes {len(slots)} tensors ({names}), got {len(tensors)}")
-        for index, tensor in zip(slots, tensors, strict=True):
-            values[index] = self._matching(tensor, index)
+        values, place = bound.copy(), 0
+        for index, usual in slots:
+            tensor, place = tensors[place], place + 1
+            is_usual = type(tensor) is ndarray and (tensor.shape, tensor.strides, tensor.dtype) == usual
+            values[index] = tensor if is_usual else self._matching(tensor, index)
         run = self.observed if observers.active or self.cold else self.run
-        if out is None:
-            return run(values, None)
+        if out is None or (type(out) is ndarray and (out.shape, out.strides, out.dtype) == usual_out):
+            return run(values, out)
         target = checked_target(out, f"{problem.op}: out")
         desc, result = desc_of(target, f"{problem.op}: out"), problem.result
         if _same_memory(desc, result) and not (type(target) is ndarray and is_irregular(target)):
@@ -238,8 +272,6 @@ class Primitive:
 
     def _matching(self, tensor: Any, index: int) -> Any:
         expected = self.problem.operands[index]
-        if type(tensor) is ndarray and (tensor.shape, tensor.strides, tensor.dtype) == self._arrays[index]:
-            return tensor
         if isinstance(tensor, Stored) and tensor.desc == expected:
             return tensor
         where = f"{self.problem.op}: {self._names[index][1]}"
@@ -252,21 +284,17 @@ class Primitive:
             raise _mismatch(where, expected, desc)
         return _regular(value) if irregular else _storage(value)
 
-    @cached_property
-    def _arrays(self) -> list[Any]:
-        """For each operand that a plain array can be, that array's shape, strides and dtype."""
-        return [
-            (desc.shape, tuple(stride * desc.dtype.itemsize for stride in desc.strides), desc.dtype)
-            if desc.device == HOST and not desc.blocking and not desc.constant
-            else None
-            for desc in self.problem.operands
-        ]
-
     def __repr__(self) -> str:
         return f"<Primitive {self.impl} of {self.problem}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Primitive, (self.descriptor,)
+
+
+def _as_array(desc: TensorDesc) -> Any:
+    """The shape, strides and dtype of the plain array that fits, if one does."""
+    plain = desc.device == HOST and not desc.blocking and not desc.constant
+    return (desc.shape, tuple(stride * desc.dtype.itemsize for stride in desc.strides), desc.dtype) if plain else None
 
 
 def _checking(check: Callable[[Any], None]) -> Callable[[Any], Any]:
@@ -287,7 +315,9 @@ def _same_memory(given: TensorDesc, expected: TensorDesc) -> bool:
 
 def _mismatch(where: str, expected: TensorDesc, given: TensorDesc) -> ValueError:
     def words(desc: TensorDesc) -> str:
-        extras = ["constant"] * desc.constant + ["unaligned"] * (not desc.aligned) + ["a Python scalar"] * bool(desc.scalar)
+        extras = (
+            ["constant"] * desc.constant + ["unaligned"] * (not desc.aligned) + ["a Python scalar"] * bool(desc.scalar)
+        )
         facts = [f"shape {desc.shape}", str(desc.dtype), desc.layout, f"strides {desc.strides}", f"on {desc.device}"]
         return ", ".join(facts + extras)
 

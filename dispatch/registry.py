@@ -30,6 +30,16 @@ def on_host(threads: int) -> Sequence[Implementation]:
 
 
 @memoised
+def on_host_for(op: str, threads: int) -> Sequence[Implementation]:
+    return [impl for impl in on_host(threads) if op in impl.ops]
+
+
+def _changed() -> None:
+    on_host_for.cache_clear()
+    cache.invalidate()
+
+
+@memoised
 def on_device(facts: DeviceFacts, device: Device | None) -> Sequence[Implementation]:
     """Our implementations for a device. Without `device` they can be priced, and no driver is loaded."""
     from dispatch.impls import opencl
@@ -76,7 +86,7 @@ class Registration:
     def undo(self) -> None:
         if _registered.get(self.implementation.name) is self.implementation:
             del _registered[self.implementation.name]
-            cache.invalidate()
+            _changed()
 
     def __enter__(self) -> Self:
         return self
@@ -106,7 +116,7 @@ def register(implementation: Implementation) -> Registration:
         if layout not in LAYOUTS:
             raise unknown(f"layout in {name}:", layout, LAYOUTS)
     _registered[name] = implementation
-    cache.invalidate()
+    _changed()
     return Registration(implementation)
 
 

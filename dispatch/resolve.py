@@ -50,7 +50,9 @@ def _bind_step(main: Op, main_attrs: Sequence[Any], step: Any) -> Request:
     if isinstance(step, str):
         return _bare_steps.setdefault(step, _bind_step(main, main_attrs, (step,)))
     if type(step) is not tuple or not step or not isinstance(step[0], str):
-        raise TypeError(f"{main.name}: a step of post must be a name, or a tuple that starts with one; got {step!r:.80}")
+        raise TypeError(
+            f"{main.name}: a step of post must be a name, or a tuple that starts with one; got {step!r:.80}"
+        )
     name, *given = step
     op = OPS.get(name) or find_op(name, f"post-op of {main.name}:")
     if not op.fusable:

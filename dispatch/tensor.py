@@ -16,6 +16,11 @@ from dispatch.operands import coerce, desc_of
 #: The widest access of a kernel on a device.
 ALIGNMENT = 16
 
+_OPERATOR_UFUNCS = (
+    *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "power", "matmul"),
+    *("less", "less_equal", "greater", "greater_equal", "equal", "not_equal"),
+)
+
 
 def _operators(op: str) -> tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any]]:
     """The forward, reflected and in-place methods of a binary operator."""
@@ -42,8 +47,6 @@ class Tensor(Stored):
     """
 
     __slots__ = ("__weakref__",)
-    # NumPy's operators then leave `array + tensor` to the methods below, which keep the work on the device.
-    __array_priority__ = 1000.0
 
     @property
     def shape(self) -> Shape:
@@ -107,7 +110,19 @@ class Tensor(Stored):
             raise ValueError(f"a tensor in layout {self.layout} on {self.device} becomes an array only by a copy")
         values = arrays.unpack(*self._on_host())
         # A blocked tensor could be viewed for some shapes only, and writing to the array must not depend on that.
-        return np.array(values, dtype, copy=True if self.device == HOST and not viewable else copy if viewable else None)
+        return np.array(
+            values, dtype, copy=True if self.device == HOST and not viewable else copy if viewable else None
+        )
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        """So that `array + tensor` stays on the device and `array += tensor` in place. NumPy does the rest itself."""
+        outputs = options.get("out", ())
+        if method == "__call__" and ufunc.__name__ in _OPERATOR_UFUNCS and options.keys() <= {"out"}:
+            return getattr(dispatch, ufunc.__name__.replace("power", "pow"))(*inputs, out=next(iter(outputs), None))
+        if any(isinstance(value, Tensor) for value in (*outputs, *inputs[: method == "at"])):
+            return NotImplemented
+        values = {name: np.asarray(value) if name == "where" else value for name, value in options.items()}
+        return getattr(ufunc, method)(*(np.asarray(x) if isinstance(x, Tensor) else x for x in inputs), **values)
 
     def __dlpack__(self, **options: Any) -> Any:
         return np.asarray(self).__dlpack__(**options)
@@ -131,8 +146,10 @@ class Tensor(Stored):
         if not on_device:
             buffer = np.asarray(coerce(buffer, "from_physical: buffer"))
         desc = TensorDesc(shape, buffer.dtype, layout, channel_axis=channel_axis)
-        expected = physical_shape(desc) if desc.blocking else tuple(
-            desc.shape[axis] for axis in layout_order(layout, desc.ndim, channel_axis % max(desc.ndim, 1))
+        expected = (
+            physical_shape(desc)
+            if desc.blocking
+            else tuple(desc.shape[axis] for axis in layout_order(layout, desc.ndim, channel_axis % max(desc.ndim, 1)))
         )
         if tuple(buffer.shape) not in (expected, (desc.padded().size,)):
             raise ValueError(
@@ -214,8 +231,7 @@ class Tensor(Stored):
         return f"{head},\n{np.array2string(np.asarray(self), separator=', ')})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        desc = self.desc
-        return _restore, (np.asarray(self), desc.blocking, desc.channel_axis, desc.constant, desc.device != HOST)
+        return _restore, (np.asarray(self), self.desc)
 
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("subtract")
@@ -252,9 +268,12 @@ def physical_shape(desc: TensorDesc) -> Shape:
     return (*sizes[:-1], blocks * block) if desc.blocking == "nhwc4" else (*sizes, block)
 
 
-def _restore(values: np.ndarray, blocking: str, channel_axis: int, is_constant: bool, on_device: bool) -> Any:
-    tensor = dispatch.reorder(values, blocking, channel_axis=channel_axis) if blocking else values
-    return constant(tensor) if is_constant else to_device(tensor) if on_device else tensor
+def _restore(values: np.ndarray, desc: TensorDesc) -> Any:
+    """In the same layout. A tensor from a device goes to the default one."""
+    dense = desc.like(desc.shape, desc.dtype, HOST)
+    tensor = Tensor(dense, arrays.allocator(dense)())
+    arrays.pack(values, tensor.data, dense)
+    return constant(tensor) if desc.constant else tensor if desc.device == HOST else to_device(tensor)
 
 
 def _host_values(x: Any, where: str) -> tuple[np.ndarray, TensorDesc]:
@@ -268,7 +287,12 @@ def _host_values(x: Any, where: str) -> tuple[np.ndarray, TensorDesc]:
 
 
 def empty(
-    shape: int | Sequence[int], dtype: Any = "float32", device: Any = None, *, layout: str = "nchw", channel_axis: int = 1
+    shape: int | Sequence[int],
+    dtype: Any = "float32",
+    device: Any = None,
+    *,
+    layout: str = "nchw",
+    channel_axis: int = 1,
 ) -> Any:
     """An uninitialised tensor on a device (default: the best one). On "cpu", a plain layout gives an array."""
     name = HOST if device == HOST else devices.find(device).name

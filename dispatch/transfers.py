@@ -1,6 +1,7 @@
 """Allocating tensors, and moving them between the host and a device."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -39,7 +40,8 @@ def _in_memory_order(data: np.ndarray, like: TensorDesc) -> np.ndarray:
 def _byte_copier(nbytes: int, threads: int) -> Kernel:
     from dispatch import adapter, descriptor
 
-    problem = adapter.conversion(contiguous((nbytes,), U8), contiguous((nbytes,), U8))
+    piece = contiguous((nbytes,), U8)
+    problem = replace(adapter.conversion(piece, piece), passes_through=True)
     return descriptor.helper(problem).build(problem)
 
 

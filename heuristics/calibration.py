@@ -18,7 +18,9 @@ from tqdm import tqdm
 import dispatch
 from dispatch import devices, explain, registry, text
 from dispatch.core import files
+from dispatch.core.desc import HOST
 from dispatch.core.errors import AllocationError, FormatError, Unimplemented
+from dispatch.definition import find_op
 from dispatch.descriptor import Candidate, Descriptor
 from dispatch.heuristics import fitting, measuring, onednn, perflog, workloads
 from dispatch.heuristics.perflog import Log, Record, Writer
@@ -27,6 +29,8 @@ from dispatch.testing import cases, comparing
 #: A default calibration: its problems, and the most time that it spends on timing them.
 PROBLEMS, SECONDS = 900, 150.0
 SEED = 0
+#: Candidates that stand no chance are timed on one problem in this many, which no cycle of the draw divides.
+SELDOM = 7
 
 FilePath = str | os.PathLike[str]
 
@@ -53,7 +57,15 @@ class Replayed:
 
 
 def _progress(items: Iterable[Any], total: int, shown: bool | None, title: str) -> Any:
-    return tqdm(items, title, total, unit=" problems", leave=False, disable=None if shown is None else not shown, file=sys.stderr)
+    return tqdm(
+        items,
+        title,
+        total,
+        unit=" problems",
+        leave=False,
+        disable=None if shown is None else not shown,
+        file=sys.stderr,
+    )
 
 
 def _calls(call: text.Call, candidates: Sequence[Candidate]) -> dict[str, Any]:
@@ -61,14 +73,18 @@ def _calls(call: text.Call, candidates: Sequence[Candidate]) -> dict[str, Any]:
     return {candidate.impl: partial(function, **arguments, impl=candidate.impl) for candidate in candidates}
 
 
-def _places() -> list[str]:
+def places() -> list[str]:
     """Operands live on the host, and on the default device if that is a GPU."""
     device = devices.default()
     return ["", "@device"] if not isinstance(device, str) and device.facts.kind == "gpu" else [""]
 
 
 def tour() -> dict[str, str]:
-    return {f"{title}{', on the device' * bool(place)}": form.format(place) for place in _places() for title, form in workloads.TOUR.items()}
+    return {
+        f"{title}{', on the device' * bool(place)}": form.format(place)
+        for place in places()
+        for title, form in workloads.TOUR.items()
+    }
 
 
 def bench(problems: str | Sequence[str] = ()) -> list[Measured]:
@@ -77,7 +93,9 @@ def bench(problems: str | Sequence[str] = ()) -> list[Measured]:
 
 
 def bench_each(problems: str | Sequence[str]) -> Iterator[Measured]:
-    named = [("", problem) for problem in ([problems] if isinstance(problems, str) else problems)] or list(tour().items())
+    named = [("", problem) for problem in ([problems] if isinstance(problems, str) else problems)] or list(
+        tour().items()
+    )
     for title, call in [(title, text.parse(problem)) for title, problem in named]:
         descriptor = call.describe()
         calls = _calls(call, measuring.runnable(descriptor))
@@ -106,8 +124,13 @@ def _measure(descriptor: Descriptor, calls: dict[str, Any], writer: Writer) -> l
 
 def _calibration_problems(ops: Sequence[str]) -> Iterator[str]:
     """With implementations of users registered, every other problem is for one of their ops."""
-    general, source = workloads.drawn(SEED, _places()), random.Random(SEED)
+    general, source = workloads.drawn(SEED, places()), random.Random(SEED)
     special = itertools.cycle(ops or sorted({op for impl in registry.registered() for op in impl.ops}) or [""])
+    device = devices.default()
+    if not isinstance(device, str) and device.facts.kind == "cpu":
+        # Tensors on such a device are rare, but its transfers need a price.
+        resident = workloads.drawn(SEED + 1, ["@device"], 3_000_000)
+        general = (next(resident) if n % (3 * SELDOM) == SELDOM else problem for n, problem in enumerate(general))
     for op in special:
         if op:
             yield workloads.for_op(op, source, round(workloads.SMALLEST * 100_000 ** source.random()))
@@ -116,13 +139,13 @@ def _calibration_problems(ops: Sequence[str]) -> Iterator[str]:
 
 
 def _worth_timing(descriptor: Descriptor, number: int) -> list[Candidate]:
-    """Candidates that stand no chance are still timed now and then, as the model may be wrong about them."""
     candidates = measuring.runnable(descriptor)
-    if number % 5:
+    if number % SELDOM and descriptor.problem.result.device == HOST:
         # OpenCL on the host's own cores is slow to compile for, and seldom wins.
-        candidates = [c for c in candidates if not (c.implementation.device and c.implementation.device.facts.kind == "cpu")]
-        return measuring.plausible(candidates, 5, 0.002)
-    return measuring.plausible(candidates, 5, 0.05)
+        candidates = [
+            c for c in candidates if not (c.implementation.device and c.implementation.device.facts.kind == "cpu")
+        ]
+    return measuring.plausible(candidates, 5, 0.002 if number % SELDOM else 0.05)
 
 
 def calibrate(
@@ -130,18 +153,24 @@ def calibrate(
     *,
     budget: float | None = None,
     ops: Sequence[str] = (),
+    problems: Sequence[str] = (),
     log: FilePath | None = None,
     progress: bool | None = None,
 ) -> fitting.Fit:
     """Time the candidates of a fixed draw of problems, fit a model, and write it to `output` or install it.
 
-    `budget` limits the seconds spent before the fit, compiling included. `ops` narrows the problems to those ops.
+    `budget` limits the seconds spent before the fit, compiling included. `ops` narrows the draw to those ops, and
+    `problems`, in their text form, replace it.
     Timings are appended to `log` as they are made (default: a new calibration.jsonl in the user's data folder).
     After Ctrl-C, those so far are fitted.
     """
     if budget is not None and not budget > 0:
         raise ValueError(f"calibrate: budget must be a positive number of seconds, got {budget}")
-    names = [dispatch.definition.find_op(op).name for op in ([ops] if isinstance(ops, str) else ops)]
+    names = [find_op(op).name for op in ([ops] if isinstance(ops, str) else ops)]
+    problems = problems or list(
+        itertools.islice(_calibration_problems(names), 60 * len(names) or PROBLEMS * len(places()))
+    )
+    drawn = [text.parse(problem) for problem in problems]
     fitting.check_output(output)
     if log is None:
         files.data_folder().mkdir(parents=True, exist_ok=True)
@@ -149,14 +178,11 @@ def calibrate(
         if log.exists():
             log.replace(log.with_name("calibration.previous.jsonl"))
     start, timing_seconds, found, interrupted = time.monotonic(), 0.0, Log(), False
-    total = 60 * len(names) or PROBLEMS * len(_places())
-    problems = itertools.islice(_calibration_problems(names), total)
-    with closing(Writer(log)) as writer, _progress(problems, total, progress, "calibrating") as bar:
+    with closing(Writer(log)) as writer, _progress(drawn, len(drawn), progress, "calibrating") as bar:
         try:
-            for number, problem in enumerate(bar):
+            for number, call in enumerate(bar):
                 if found.lines and (time.monotonic() - start > budget if budget else timing_seconds > SECONDS):
                     break
-                call = text.parse(problem)
                 descriptor = call.describe()
                 try:
                     calls = _calls(call, _worth_timing(descriptor, number))
@@ -203,7 +229,7 @@ def _each(problems: Sequence[str], result: Replayed, action: Any, progress: bool
 
 
 def replay(log: FilePath, output: FilePath, *, progress: bool | None = None) -> Replayed:
-    """Time every candidate on the problems of a perf log or a oneDNN verbose log, and append the timings to `output`."""
+    """Time every candidate on the problems of a perf log or a oneDNN log, and append the timings to `output`."""
     result = Replayed()
     problems = _problems_in(Path(log), result)
     with closing(Writer(output)) as writer:
@@ -224,4 +250,6 @@ def warm(log: FilePath | None = None, *, progress: bool | None = None) -> Replay
             # Some drivers compile the last part of a kernel at its first launch.
             _calls(call, [descriptor.choice])[descriptor.impl]()
 
-    return _each(list(tour().values()) if log is None else _problems_in(Path(log), result), result, build, progress, "compiling")
+    return _each(
+        list(tour().values()) if log is None else _problems_in(Path(log), result), result, build, progress, "compiling"
+    )

@@ -85,7 +85,8 @@ def _fold(group: Sequence[Timing]) -> int:
 
 def _judge(groups: Sequence[Sequence[Timing]], models: Sequence[Model]) -> dict[tuple[str, int], Score]:
     """Each group under the model of its fold."""
-    losses, errors = defaultdict(list), defaultdict(list)
+    losses: defaultdict[tuple[str, int], list[float]] = defaultdict(list)
+    errors: defaultdict[tuple[str, int], list[float]] = defaultdict(list)
     pricers: dict[tuple[int, int], Pricer] = {}
     for group in groups:
         machine, fold = group[0].record.machine, _fold(group)
@@ -118,7 +119,10 @@ def fit_log(log: Log) -> Fit:
     current = store.own()
     prior = Pricer(current, store.shipped(), max(group[0].record.usable_threads for group in groups))
     folds = [_fold(group) for group in groups]
-    held_out = [regression.refit([g for g, own in zip(groups, folds, strict=True) if own != fold], prior) for fold in range(FOLDS)]
+    held_out = [
+        regression.refit([g for g, own in zip(groups, folds, strict=True) if own != fold], prior)
+        for fold in range(FOLDS)
+    ]
     before, after = _judge(groups, [current] * FOLDS), _judge(groups, held_out)
     verdicts = []
     for machine in before:

@@ -26,7 +26,9 @@ def burst(call: Callable[[], Any], count: int, clock: Callable[[], float] = time
     return (clock() - start) / count
 
 
-def race(calls: dict[str, Callable[[], Any]], rounds: int = ROUNDS, timer: Callable[..., float] = burst) -> dict[str, float]:
+def race(
+    calls: dict[str, Callable[[], Any]], rounds: int = ROUNDS, timer: Callable[..., float] = burst
+) -> dict[str, float]:
     """The time of each call. They take turns, so that a disturbance falls on all alike, and the median counts."""
     for call in calls.values():
         timer(call, 1)

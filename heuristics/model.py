@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dispatch.core import host
 from dispatch.core.device import DeviceFacts
 from dispatch.core.errors import FormatError
 from dispatch.core.host import HostFacts
@@ -15,6 +16,7 @@ VERSION = 1
 MAX_MODEL_BYTES = 16 << 20
 #: The name of the coefficients of transfers between the host and a device.
 TRANSFER = "transfer"
+REFERENCE = "reference:numpy"
 
 Facts = HostFacts | DeviceFacts
 Rates = Mapping[str, float]
@@ -41,6 +43,8 @@ class Hardware:
     #: The most host threads that were usable when it was measured.
     threads: int
     costs: dict[str, Cost] = field(default_factory=dict)
+    #: Which of the shipped files it comes from.
+    origin: str = ""
 
 
 @dataclass
@@ -54,7 +58,10 @@ class Model:
                 **facts_to_json(entry.facts),
                 "threads": entry.threads,
                 "costs": {
-                    name: {"revision": cost.revision, "seconds": {t: float(f"{r:.4g}") for t, r in sorted(cost.rates.items())}}
+                    name: {
+                        "revision": cost.revision,
+                        "seconds": {t: float(f"{r:.4g}") for t, r in sorted(cost.rates.items())},
+                    }
                     for name, cost in sorted(entry.costs.items())
                 },
             }
@@ -73,8 +80,8 @@ def expect(record: Any, key: str, kind: type) -> Any:
         raise ValueError(f"expected an object with {key!r}, got {record!r:.40}")
     if key not in record:
         raise ValueError(f"{key!r} is missing")
-    value = record[key]
-    if type(value) is not kind and not (kind is float and type(value) is int):
+    value: Any = record[key]
+    if type(value) not in ((int, float) if kind is float else (kind,)):
         raise ValueError(f"{key!r} must be of type {kind.__name__}, got {value!r:.40}")
     if kind in (int, float) and not 0 <= value < 1e30:
         raise ValueError(f"{key!r} must be finite and not negative, got {value!r:.40}")
@@ -114,7 +121,9 @@ def read(path: Path) -> Model:
         model = Model()
         for entry in expect(document, "hardware", list):
             facts, costs = facts_from_json(entry), expect(entry, "costs", dict)
-            known = {name: Cost(expect(cost, "revision", int), amounts(cost, "seconds")) for name, cost in costs.items()}
+            known = {
+                name: Cost(expect(cost, "revision", int), amounts(cost, "seconds")) for name, cost in costs.items()
+            }
             model.hardware[facts.hardware] = Hardware(facts, max(expect(entry, "threads", int), 1), known)
     except json.JSONDecodeError as error:
         raise FormatError(f"{path}, line {error.lineno}: not a model: invalid JSON ({error.msg})") from None
@@ -137,17 +146,24 @@ class Pricer:
     def __init__(self, own: Model, shipped: Model, threads: int) -> None:
         self.own, self.shipped, self.threads = own, shipped, threads
         self._rates: dict[tuple[Facts, str, int], Rates | None] = {}
-        classes = {**shipped.hardware, **own.hardware}
+        # Of the shipped files, only the nearest says which devices this machine is likely to have.
+        nearest = next((entry.origin for entry in self._sources(host.facts()) if entry.origin), "")
+        classes = {name: entry for name, entry in shipped.hardware.items() if entry.origin == nearest} | own.hardware
+        self._measured = {name for name, entry in classes.items() if TRANSFER in entry.costs}
         self._devices = [
             (entry.facts, *self._floor(entry))
             for entry in classes.values()
             if isinstance(entry.facts, DeviceFacts) and self.has_measured(entry.facts)
         ]
+        self.least_on_a_device = min((fixed for _, fixed, _ in self._devices), default=math.inf)
+        self._reference = self.rates(Work(host.facts(), REFERENCE, 1, {})) or {}
 
     def _sources(self, facts: Facts) -> Iterator[Hardware]:
         def nearest(model: Model) -> Sequence[Hardware]:
             kin = [entry for entry in model.hardware.values() if type(entry.facts) is type(facts)]
-            return sorted(kin, key=lambda entry: (entry.facts.name != facts.name, _distance(entry, facts, self.threads)))
+            return sorted(
+                kin, key=lambda entry: (entry.facts.name != facts.name, _distance(entry, facts, self.threads))
+            )
 
         if isinstance(facts, HostFacts):
             yield from (*nearest(self.own), *nearest(self.shipped))
@@ -159,7 +175,9 @@ class Pricer:
         key = work[:3]
         if key not in self._rates:
             costs = (entry.costs.get(work.cost) for entry in self._sources(work.facts))
-            self._rates[key] = next((cost.rates for cost in costs if cost and cost.revision == work.revision), None)
+            # A term that never came up on the nearest hardware is priced as on the next.
+            known = [cost.rates for cost in costs if cost and cost.revision == work.revision]
+            self._rates[key] = {term: rate for rates in reversed(known) for term, rate in rates.items()} or None
         return self._rates[key]
 
     def seconds(self, work: Work) -> float:
@@ -168,13 +186,17 @@ class Pricer:
             return math.inf
         return sum([amount * rates.get(name, 0.0) for name, amount in work.terms.items()])
 
+    def least(self, impl: str) -> float:
+        """A lower bound of a host implementation's price. Only the reference has one that is worth knowing."""
+        return self._reference.get("calls", 0.0) if impl == REFERENCE else 0.0
+
     def knows(self, facts: Facts, cost: str) -> bool:
         """Whether that was measured on this very class of hardware."""
         entries = (model.hardware.get(facts.hardware) for model in (self.own, self.shipped))
         return any(entry is not None and cost in entry.costs for entry in entries)
 
     def has_measured(self, facts: DeviceFacts) -> bool:
-        return facts.kind != "simulator" and self.knows(facts, TRANSFER)
+        return facts.kind != "simulator" and facts.hardware in self._measured
 
     def _floor(self, entry: Hardware) -> tuple[float, float]:
         """The least that a call on host tensors takes on a device, and the least for each byte of them."""

@@ -12,7 +12,15 @@ from dispatch.core.notation import tensor_text
 from dispatch.heuristics.perflog import numbered_lines
 
 _MARK = b"onednn_verbose,"
-_DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "f64": "float64", "s32": "int32", "s8": "int8", "u8": "uint8"}
+_DTYPES = {
+    "f32": "float32",
+    "f16": "float16",
+    "bf16": "bfloat16",
+    "f64": "float64",
+    "s32": "int32",
+    "s8": "int8",
+    "u8": "uint8",
+}
 _SAME_NAME = ("tanh", "square", "abs", "sqrt", "exp", "log", "round", "mish", "hardswish", "hardsigmoid")
 _ELTWISE = {name: name for name in _SAME_NAME} | {
     "relu": "relu",
@@ -61,7 +69,9 @@ class Line:
         if direction.startswith("backward"):
             raise PassedOver("a backward pass")
         #: The argument, data type and format tag of each tensor.
-        self.tensors = [(parts[0], parts[1], parts[4]) for word in memory.split() if (parts := word.split(":"))[1] != "undef"]
+        self.tensors = [
+            (parts[0], parts[1], parts[4]) for word in memory.split() if (parts := word.split(":"))[1] != "undef"
+        ]
         self.options = dict(word.partition(":")[::2] for word in (*attributes.split(), *auxiliary.split()))
         self.named = {name: int(value) for name, value in re.findall(r"([a-wyz]+)(-?[0-9]+)", self.sizes)}
         if {"attr-scales", "attr-zero-points"} & self.options.keys():
@@ -86,7 +96,11 @@ class Line:
         return _tensor(self.tensors[1][1], "any", shape) + ":const"
 
     def image(self, channels: str = "ic", side: str = "i") -> list[int]:
-        return [self.named["mb"], self.named[channels], *(self.named[side + axis] for axis in "dhw" if side + axis in self.named)]
+        return [
+            self.named["mb"],
+            self.named[channels],
+            *(self.named[side + axis] for axis in "dhw" if side + axis in self.named),
+        ]
 
     def pair(self, prefix: str, plus: int = 0) -> str:
         if "ih" not in self.named or "id" in self.named:
@@ -133,13 +147,16 @@ def _sum(line: Line) -> str:
 
 def _reorder(line: Line) -> str:
     shape = line.shapes[0]
-    return f"astype x={line.tensor(0, shape)} dtype={_known(_DTYPES, line.tensors[1][1], 'data type')} out={line.tensor(1, shape)}"
+    dtype = _known(_DTYPES, line.tensors[1][1], "data type")
+    return f"astype x={line.tensor(0, shape)} dtype={dtype} out={line.tensor(1, shape)}"
 
 
 def _batch_norm(line: Line) -> str:
     flags, each = line.options.get("flags", ""), f"f32:{line.named['ic']}"
     statistics = f" mean={each} var={each}" * ("G" in flags)
-    post = f" post=add b={line.tensor(0, line.image())}" * ("A" in flags) + " post=relu" * ("R" in flags or "A" in flags)
+    post = f" post=add b={line.tensor(0, line.image())}" * ("A" in flags) + " post=relu" * (
+        "R" in flags or "A" in flags
+    )
     return f"batch_norm x={line.tensor(0, line.image())}{statistics}{line.affine([line.named['ic']])}{post}"
 
 
@@ -163,10 +180,15 @@ def _convolution(line: Line) -> str:
 
 
 def _pooling(line: Line) -> str:
-    op = _known({"max": "max_pool2d", "avg_include_padding": "avg_pool2d", "avg_exclude_padding": "avg_pool2d"}, line.algorithm, "algorithm")
+    op = _known(
+        {"max": "max_pool2d", "avg_include_padding": "avg_pool2d", "avg_exclude_padding": "avg_pool2d"},
+        line.algorithm,
+        "algorithm",
+    )
     if line.pair("d") != "0,0":
         raise PassedOver("dilated pooling has no counterpart")
-    return f"{op} x={line.tensor(0, line.image())} kernel_size={line.pair('k')} stride={line.pair('s')} padding={line.pair('p')}"
+    window = f"kernel_size={line.pair('k')} stride={line.pair('s')} padding={line.pair('p')}"
+    return f"{op} x={line.tensor(0, line.image())} {window}"
 
 
 def _inner_product(line: Line) -> str:
@@ -174,7 +196,9 @@ def _inner_product(line: Line) -> str:
     for size in window:
         inner *= size
     bias = f" bias=f32:{line.named['oc']}" * line.has("bia")
-    return f"matmul a={_tensor(line.tensors[0][1], 'any', [rows, inner])} b={line.weight([inner, line.named['oc']])}{bias}"
+    return (
+        f"matmul a={_tensor(line.tensors[0][1], 'any', [rows, inner])} b={line.weight([inner, line.named['oc']])}{bias}"
+    )
 
 
 def _matmul(line: Line) -> str:
@@ -193,7 +217,7 @@ _PRIMITIVES: dict[str, Callable[[Line], str]] = {
         f"group_norm x={line.tensor(0, line.image())} groups={line.named['g']}{line.affine([line.named['ic']])}"
     ),
     "softmax": lambda line: (
-        f"{'log_' * (line.algorithm == 'log')}softmax x={line.tensor(0, line.shapes[0])} axis={int(line.options['axis'])}"
+        f"{'log_' * (line.algorithm == 'log')}softmax x={line.tensor(0, line.shapes[0])} axis={line.options['axis']}"
     ),
     "reduction": _reduction,
     "concat": lambda line: (

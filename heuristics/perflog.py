@@ -100,7 +100,12 @@ class Writer:
             self._file.write(b"\n")
 
     def write(self, opening: bytes, seconds: float, compiled: bool = False, weight: float = 1) -> None:
-        line = b'%s,"measured":%.6g,"weight":%g,"compiled":%s}\n' % (opening, seconds, weight, b"true" if compiled else b"false")
+        line = b'%s,"measured":%.6g,"weight":%g,"compiled":%s}\n' % (
+            opening,
+            seconds,
+            weight,
+            b"true" if compiled else b"false",
+        )
         try:
             if self._pid != os.getpid():
                 self._open()
@@ -211,7 +216,11 @@ def read(paths: Paths) -> Log:
                 if not raw.endswith(b"\n") and raw.lstrip(b"\xef\xbb\xbf").startswith(b"{"):
                     log.torn += 1
                     continue
-                cause = "not UTF-8 text" if isinstance(error, UnicodeError) else f"not JSON ({getattr(error, 'msg', error)})"
+                cause = (
+                    "not UTF-8 text"
+                    if isinstance(error, UnicodeError)
+                    else f"not JSON ({getattr(error, 'msg', error)})"
+                )
                 raise FormatError(f"{path}, line {number}: {cause}") from None
             try:
                 check_version(line, VERSION)

@@ -46,7 +46,9 @@ def _accuracy(groups: Groups, pricer: Pricer, colours: dict[str, Any]) -> Figure
     for impl, colour in colours.items():
         pairs = [(t.seconds, fitting.predicted(t, pricer)) for t in timings if t.record.impl == impl]
         if pairs := [pair for pair in pairs if 0 < pair[1] < math.inf]:
-            axes.scatter(*zip(*pairs, strict=True), s=12, alpha=0.6, color=colour, linewidths=0, label=impl)
+            axes.scatter(
+                [x for x, _ in pairs], [y for _, y in pairs], s=12, alpha=0.6, color=colour, linewidths=0, label=impl
+            )
     ends = np.array([min(t.seconds for t in timings) / 2, max(t.seconds for t in timings) * 2])
     axes.plot(ends, ends, color="black", linewidth=0.8)
     axes.fill_between(ends, ends / 1.5, ends * 1.5, color="black", alpha=0.07, linewidth=0, label="within 1.5x")
@@ -57,7 +59,7 @@ def _accuracy(groups: Groups, pricer: Pricer, colours: dict[str, Any]) -> Figure
 
 
 def crossovers(winners: Sequence[tuple[int, str]]) -> list[tuple[float, str]]:
-    """Where the fastest changes as sizes grow: the steps that fit (size, winner) best, if each must explain two points."""
+    """Where the fastest changes with size: the steps that fit (size, winner) best, if each explains two points."""
     points = sorted(winners)
     paths: dict[str, tuple[float, list[tuple[float, str]]]] = {name: (0, []) for _, name in points}
     for place, (size, winner) in enumerate(points):
@@ -75,7 +77,9 @@ def _scaling(groups: Groups, colours: dict[str, Any]) -> Figure:
     for group in groups:
         record = group[0].record
         machine = f"\n{record.machine[0]}, {record.usable_threads} threads" * (len(machines) > 1)
-        by_op[f"{record.problem.partition(' ')[0][:30]}{', on the device' * ('@' in record.problem)}{machine}"].append(group)
+        by_op[f"{record.problem.partition(' ')[0][:30]}{', on the device' * ('@' in record.problem)}{machine}"].append(
+            group
+        )
     panels = sorted(by_op.items(), key=lambda item: -len(item[1]))[:MAX_PANELS]
     across = min(len(panels), 3)
     down = -(-len(panels) // across)
@@ -85,15 +89,21 @@ def _scaling(groups: Groups, colours: dict[str, Any]) -> Figure:
         axes = figure.add_subplot(down, across, place)
         for impl, colour in colours.items():
             if pairs := [(_size(t.record.problem), t.seconds) for group in own for t in group if t.record.impl == impl]:
-                handles[impl] = axes.scatter(*zip(*pairs, strict=True), s=10, alpha=0.7, color=colour, linewidths=0)
+                handles[impl] = axes.scatter(
+                    [x for x, _ in pairs], [y for _, y in pairs], s=10, alpha=0.7, color=colour, linewidths=0
+                )
         winners = [(_size(g[0].record.problem), min(g, key=lambda t: t.seconds).record.impl) for g in own if len(g) > 1]
         for size, impl in crossovers(winners):
             axes.axvline(size, color=colours[impl], linestyle="--", linewidth=1)
-            axes.text(size, 0.97, f" {impl}", transform=axes.get_xaxis_transform(), rotation=90, va="top", ha="right", size=7)
+            axes.text(
+                size, 0.97, f" {impl}", transform=axes.get_xaxis_transform(), rotation=90, va="top", ha="right", size=7
+            )
         _logarithmic(axes, "")
         axes.set_title(title, size=10)
     figure.suptitle("Time against elements. From a dashed line on, its implementation is usually the fastest", size=11)
-    figure.legend(handles.values(), handles, loc="outside lower center", ncols=min(len(handles), across + 2), markerscale=2)
+    figure.legend(
+        handles.values(), handles, loc="outside lower center", ncols=min(len(handles), across + 2), markerscale=2
+    )
     return figure
 
 

@@ -1,6 +1,6 @@
 """Non-negative coefficients for timings, with a model as the prior.
 
-The objective is a sum of three kinds of squared logarithms of ratios, minimised by reweighted non-negative least squares:
+Reweighted non-negative least squares minimises a sum of three kinds of squared logarithms of ratios:
 
 - predicted over measured time, growing only linearly beyond `OUTLIER`, so that one disturbed timing has a bounded pull;
 - the same for the ratio of two close rivals on one problem, which is all that a choice depends on;
@@ -21,6 +21,8 @@ OUTLIER = 0.2
 RIVAL, RIVAL_WEIGHT = 2.5, 4.0
 #: The prior counts as this many timings where it was measured on the same hardware, and where it is borrowed.
 OWN_PRIOR, BORROWED_PRIOR = 0.5, 0.02
+#: With this many timings of a term, its coefficient is free to rise from 0.
+ENOUGH = 30
 ROUNDS = 30
 
 
@@ -34,7 +36,9 @@ def _robust(errors: np.ndarray) -> np.ndarray:
     return OUTLIER / np.maximum(np.abs(errors), OUTLIER)
 
 
-def _solve(amounts: sparse.csr_array, times: np.ndarray, rivals: np.ndarray, prior: np.ndarray, trust: np.ndarray) -> np.ndarray:
+def _solve(
+    amounts: sparse.csr_array, times: np.ndarray, rivals: np.ndarray, prior: np.ndarray, trust: np.ndarray
+) -> np.ndarray:
     # In these units every time is 1, and a coefficient of 1 explains all of the timing that its term matters most to.
     shares = sparse.diags_array(1 / times) @ amounts
     unit = 1 / shares.max(axis=0).toarray().ravel()
@@ -42,12 +46,16 @@ def _solve(amounts: sparse.csr_array, times: np.ndarray, rivals: np.ndarray, pri
     first, second = rivals.T
     differences = shares[first] - shares[second]
     # A coefficient is as good as 0 below this, where its logarithm would otherwise hold it fast.
-    floor = 0.1
+    floor = 0.1 * np.minimum(np.diff(sparse.csc_array(shares).indptr) / ENOUGH, 1)
     x = np.where(trust > 0, start, floor)
     for _ in range(ROUNDS):
         predicted = np.maximum(shares @ x, 1e-3)
         own = _robust(np.log(predicted)) * _log_weight(predicted, np.ones_like(predicted))
-        paired = RIVAL_WEIGHT * _robust(np.log(predicted[first] / predicted[second])) / np.maximum(predicted[first] * predicted[second], 1)
+        paired = (
+            RIVAL_WEIGHT
+            * _robust(np.log(predicted[first] / predicted[second]))
+            / np.maximum(predicted[first] * predicted[second], 1)
+        )
         pull = np.maximum(trust, 1e-6) * _log_weight(x + floor, start + floor)
         gram = shares.T @ sparse.diags_array(own) @ shares + differences.T @ sparse.diags_array(paired) @ differences
         gram = gram.toarray() + np.diag(pull)

@@ -43,7 +43,15 @@ def _row(group: Sequence[Timing], pricer: Pricer) -> Row:
     compared = len(group) > 1
     saving = used.total * (1 - best.seconds / used.seconds) if compared else None
     record = used.record
-    return Row(record.problem, record.machine[0], record.impl, used.calls, used.total, best.record.impl if compared else None, saving)
+    return Row(
+        record.problem,
+        record.machine[0],
+        record.impl,
+        used.calls,
+        used.total,
+        best.record.impl if compared else None,
+        saving,
+    )
 
 
 def report(logs: Paths, plots: str | os.PathLike[str] | None = None) -> Report:

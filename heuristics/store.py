@@ -1,6 +1,7 @@
 """Which model is in use, and installing one."""
 
 import os
+from dataclasses import replace
 from functools import cache as memoised
 from pathlib import Path
 
@@ -21,7 +22,7 @@ def installed_path() -> Path:
 def shipped() -> Model:
     merged = Model()
     for path in sorted((Path(__file__).parent.parent / "perf_models").glob("*.json")):
-        merged.hardware |= model.read(path).hardware
+        merged.hardware |= {name: replace(entry, origin=path.name) for name, entry in model.read(path).hardware.items()}
     return merged
 
 

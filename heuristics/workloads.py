@@ -4,6 +4,8 @@ import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 
+from dispatch.definition import OPS
+
 TOUR = {
     "Stable Diffusion: add + group norm + silu": (
         "group_norm x=f32:2x320x64x64{0} groups=32 weight=f32:320{0} bias=f32:320{0} add=f32:2x320{0} post=silu"
@@ -59,12 +61,17 @@ class Draw:
     def binary(self) -> str:
         (rows, columns), op = self.matrix(), self.pick(["add", "multiply", "less", "floor_divide", "add"])
         dtype = self.pick([self.dtype] * 4 + ["i32", "u8"])
-        other = self.pick([self.tensor(shape, dtype=dtype) for shape in [(rows, columns), (columns,), (rows, 1)]] + ["int"])
+        other = self.pick(
+            [self.tensor(shape, dtype=dtype) for shape in [(rows, columns), (columns,), (rows, 1)]] + ["int"]
+        )
         post = " post=gelu" if op == "multiply" and dtype == "f32" else ""
         return f"{op} a={self.tensor((rows, columns), dtype=dtype)} b={other}{post}"
 
     def channel_norm(self) -> str:
-        op, groups = self.pick(["batch_norm", "batch_norm", "group_norm", "group_norm", "instance_norm"]), self.pick([2, 8, 32])
+        op, groups = (
+            self.pick(["batch_norm", "batch_norm", "group_norm", "group_norm", "instance_norm"]),
+            self.pick([2, 8, 32]),
+        )
         shape, layout = self.image(groups if op == "group_norm" else 1)
         each = self.tensor(shape[1:2], dtype="f32")
         text = f"{op} x={self.tensor(shape, layout)} weight={each} bias={each}"
@@ -75,12 +82,15 @@ class Draw:
     def axis_norm(self) -> str:
         shape = self.matrix()
         x, weight = self.tensor(shape), self.tensor(shape[1:])
-        return self.pick([f"layer_norm x={x} weight={weight} bias={weight}", f"rms_norm x={x} weight={weight} residual={x}"])
+        return self.pick(
+            [f"layer_norm x={x} weight={weight} bias={weight}", f"rms_norm x={x} weight={weight} residual={x}"]
+        )
 
     def softmax(self) -> str:
         if self.random.random() < 0.3:
             return f"softmax x={self.tensor(*self.image())} axis=1"
-        return f"{self.pick(['softmax', 'softmax', 'log_softmax'])} x={self.tensor(self.matrix())} axis={self.pick([1, 1, 1, 0])}"
+        op = self.pick(["softmax", "softmax", "log_softmax"])
+        return f"{op} x={self.tensor(self.matrix())} axis={self.pick([1, 1, 1, 0])}"
 
     def reduction(self) -> str:
         op = self.pick(["sum", "mean", "max", "var", "argmax"])
@@ -125,8 +135,12 @@ class Draw:
         pixels = work / (outputs * inputs // groups)
         batch = self.between(1, min(16, pixels / 49))
         side = stride * min(max(2, math.isqrt(int(pixels / batch))), 256)
-        x, weight = self.tensor([batch, inputs, side, side], self.pick(["nchw", "nhwc", "nhwc"])), self.weight([outputs, inputs // groups, window, window])
-        return f"conv2d x={x} weight={weight} bias={self.tensor([outputs])} stride={stride} padding={window // 2} groups={groups} post=relu"
+        x, weight = (
+            self.tensor([batch, inputs, side, side], self.pick(["nchw", "nhwc", "nhwc"])),
+            self.weight([outputs, inputs // groups, window, window]),
+        )
+        attrs = f"stride={stride} padding={window // 2} groups={groups}"
+        return f"conv2d x={x} weight={weight} bias={self.tensor([outputs])} {attrs} post=relu"
 
     def pool(self) -> str:
         (batch, channels, height, width), layout = self.image()
@@ -138,7 +152,9 @@ _NAMES = ("unary", "binary", "channel_norm", "axis_norm", "softmax", "reduction"
 FAMILIES: dict[str, Callable[[Draw], str]] = {name: getattr(Draw, name) for name in _NAMES}
 
 
-def drawn(seed: int, places: Sequence[str] = ("",), largest: int = LARGEST, families: Sequence[str] = ()) -> Iterator[str]:
+def drawn(
+    seed: int, places: Sequence[str] = ("",), largest: int = LARGEST, families: Sequence[str] = ()
+) -> Iterator[str]:
     """Families take turns, and sizes are spread evenly over their logarithms in any stretch of the sequence."""
     source, names = random.Random(seed), list(families or FAMILIES)
     position = source.random()
@@ -150,9 +166,7 @@ def drawn(seed: int, places: Sequence[str] = ("",), largest: int = LARGEST, fami
 
 
 def for_op(op: str, source: random.Random, size: int) -> str:
-    """A float32 problem of any one op, for calibrating implementations that users register."""
-    from dispatch.definition import OPS
-
+    """A problem of any one op, for testing and calibrating the implementations that users register."""
     draw, definition = Draw(source, size, ""), OPS[op]
     draw.dtype = "f32"
     if definition.family in ("elementwise", "reduction", "softmax"):
@@ -166,5 +180,5 @@ def for_op(op: str, source: random.Random, size: int) -> str:
     if op == "reshape":
         return f"reshape x={draw.tensor(shape, 'nhwc')} shape={shape[0]},-1 dtype=f32"
     while not (text := draw.pick(list(FAMILIES.values()))(draw)).startswith(op + " "):
-        pass
+        draw.dtype = "f32"
     return text

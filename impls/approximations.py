@@ -14,7 +14,20 @@ from typing import Any
 import numpy as np
 
 from dispatch.core.dtypes import F16, F32, F64, I32, U16, U32
-from dispatch.impls.expr import Expr, apply, at_least, at_most, bitcast, bits, cast, copysign, fma, mad, polynomial, select
+from dispatch.impls.expr import (
+    Expr,
+    apply,
+    at_least,
+    at_most,
+    bitcast,
+    bits,
+    cast,
+    copysign,
+    fma,
+    mad,
+    polynomial,
+    select,
+)
 
 _EXP = {  # exp(r) for |r| <= ln(2) / 2: 9.2e-8
     F32: (1.0, 0.9999997, 0.49999148, 0.16667648, 0.041898247, 0.00828982),

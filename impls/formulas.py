@@ -8,7 +8,20 @@ from collections.abc import Callable
 from typing import Any
 
 from dispatch.core.dtypes import BOOL
-from dispatch.impls.expr import Expr, apply, at_least, at_most, bitcast, bits, cast, checked, const, copysign, mad, select
+from dispatch.impls.expr import (
+    Expr,
+    apply,
+    at_least,
+    at_most,
+    bitcast,
+    bits,
+    cast,
+    checked,
+    const,
+    copysign,
+    mad,
+    select,
+)
 
 #: What `checked` records on a device.
 BAD_INDEX, NEGATIVE_POWER = 1, 2

@@ -2,6 +2,7 @@
 
 import math
 
+from hypothesis import reject
 from hypothesis import strategies as st
 
 import dispatch as dp
@@ -14,7 +15,20 @@ DTYPES = [*FLOATS, "int32", "int64", "int8", "uint8", "bool"]
 SIZES = [1, 2, 3, 4, 5, 7, 8, 12, 16, 19, 32, 33, 64, 77, 130, 300, 1100, 5000, 40_000]
 ELEMENTWISE = sorted(name for name, op in OPS.items() if op.family == "elementwise" and name not in ("astype", "swish"))
 # Continuous and well-conditioned, so that a rounding before them cannot grow into a difference.
-SMOOTH = ["relu", "relu6", "tanh", "silu", "gelu", "abs", "negative", "hardswish", "leaky_relu", "elu", "mish", "softplus"]
+SMOOTH = [
+    "relu",
+    "relu6",
+    "tanh",
+    "silu",
+    "gelu",
+    "abs",
+    "negative",
+    "hardswish",
+    "leaky_relu",
+    "elu",
+    "mish",
+    "softplus",
+]
 
 pick = st.sampled_from
 
@@ -86,7 +100,9 @@ def axis_norm(draw, place, most):
     words = [op, f"x={draw(tensors(shape, dtype, place))}", f"axis={axes_text(axes)}"]
     for name in ("weight", "bias"):
         if name in OPS[op].operands and draw(st.booleans()):
-            words.append(f"{name}={draw(tensors([shape[axis] for axis in axes], draw(pick([dtype, 'float32'])), place))}")
+            words.append(
+                f"{name}={draw(tensors([shape[axis] for axis in axes], draw(pick([dtype, 'float32'])), place))}"
+            )
     if op.endswith("norm") and draw(st.booleans()):
         words.append(f"residual={draw(tensors(shape, dtype, place))}")
         words += [f"residual_out={draw(tensors(shape, dtype, place, written=True))}"] * draw(st.booleans())
@@ -100,7 +116,7 @@ def channel_norm(draw, place, most):
     names = [name for name in ("weight", "bias", "slope") if name in OPS[op].operands]
     names = [name for name in names if "norm" not in op or draw(st.booleans())]
     names += ["mean", "var"] * (op == "batch_norm" and draw(st.booleans()))
-    words += [f"{name}={draw(tensors([shape[axis]], 'float32', draw(pick([place, ''])))) }" for name in names]
+    words += [f"{name}={draw(tensors([shape[axis]], 'float32', draw(pick([place, '']))))}" for name in names]
     if op == "group_norm":
         words.append(f"groups={draw(pick([n for n in (2, 3, 4, 1, 7, 32) if shape[axis] % n == 0]))}")
         words += [f"add={draw(tensors([shape[0], shape[axis]], dtype, place))}"] * draw(st.booleans())
@@ -126,7 +142,9 @@ def movement(draw, place, most):
         return f"take x={x} indices={indices} axis={axis}"
     if op == "concatenate":
         other = (*shape[:axis], draw(pick([0, 1, 4, 5])), *shape[axis + 1 :])
-        return f"concatenate tensors={x} tensors={draw(tensors(other, draw(pick([dtype, 'float32'])), place))} axis={axis}"
+        return (
+            f"concatenate tensors={x} tensors={draw(tensors(other, draw(pick([dtype, 'float32'])), place))} axis={axis}"
+        )
     return f"astype x={x} dtype={target}"
 
 
@@ -138,11 +156,15 @@ def matmul(draw, place, most):
     b = draw(pick([(*second, inner, columns)] * 6 + [(inner,)]))
     dtype = draw(pick([*FLOATS, *FLOATS, "int32", "bool"]))
     bias = f" bias={draw(tensors(b[-1:], dtype, place))}" * (len(b) > 1 and draw(st.booleans()))
-    return f"matmul a={draw(tensors(a, dtype, place))} b={draw(tensors(b, draw(pick([dtype, dtype, 'float32'])), place))}{bias}"
+    other = draw(pick([dtype, dtype, "float32"]))
+    return f"matmul a={draw(tensors(a, dtype, place))} b={draw(tensors(b, other, place))}{bias}"
 
 
 def image(draw, place, most, channels, dtype):
-    sides = [draw(pick([side for side in (7, 1, 2, 5, 8, 14, 19, 33) if side**2 * channels <= max(most // 4, channels)])) for _ in range(2)]
+    sides = [
+        draw(pick([side for side in (7, 1, 2, 5, 8, 14, 19, 33) if side**2 * channels <= max(most // 4, channels)]))
+        for _ in range(2)
+    ]
     batch, last = draw(pick([1, 2, 3])), draw(st.integers(0, 4)) == 3
     shape = (batch, *sides, channels) if last else (batch, channels, *sides)
     return f"x={draw(tensors(shape, dtype, place))} channel_axis={-1 if last else 1}"
@@ -158,7 +180,10 @@ def conv(draw, place, most):
     groups = draw(pick({"any": [1, 1, 2, 3], "3x3": [1], "depthwise": [3, 8, 20]}[kind]))
     inputs, outputs = (1, 1) if kind == "depthwise" else (draw(pick(channels)), draw(pick(channels)))
     window = (3, 3) if kind == "3x3" else (draw(pick([3, 1, 2, 5])), draw(pick([3, 1, 2])))
-    words = [image(draw, place, most, groups * inputs, dtype), f"weight={draw(tensors((groups * outputs, inputs, *window), dtype, place))}"]
+    words = [
+        image(draw, place, most, groups * inputs, dtype),
+        f"weight={draw(tensors((groups * outputs, inputs, *window), dtype, place))}",
+    ]
     words += [f"bias={draw(tensors([groups * outputs], 'float32', place))}"] * draw(st.booleans())
     words += [f"stride={pair(draw, [1, 2, 3])} dilation={pair(draw, [1, 1, 2])}"] * (kind != "3x3")
     return f"conv2d {' '.join(words)} padding={pair(draw, [1, 0, 2, 3])} groups={groups}"
@@ -177,8 +202,6 @@ FAMILIES = {f.__name__: f for f in (elementwise, reduction, axis_norm, channel_n
 @st.composite
 def problems(draw, family, place="", most=200_000):
     """A valid problem, perhaps with a chain of post-ops and an `out`."""
-    from hypothesis import reject
-
     text = FAMILIES[family](draw, draw(pick([place, place, ""])), most)
     try:
         result = dp.describe(text, impl="reference").problem.result
@@ -186,7 +209,9 @@ def problems(draw, family, place="", most=200_000):
         reject()
     if "float" in result.dtype.name:
         for _ in range(draw(pick([0, 0, 1, 3]))):
-            step = draw(pick([*SMOOTH, "add", "multiply", "maximum", "subtract", "bias_add", "batch_norm"] + ["add"] * 4))
+            step = draw(
+                pick([*SMOOTH, "add", "multiply", "maximum", "subtract", "bias_add", "batch_norm"] + ["add"] * 4)
+            )
             if step in SMOOTH:
                 text += f" post={step}"
             elif step in ("bias_add", "batch_norm") and result.ndim > 1:
@@ -198,3 +223,28 @@ def problems(draw, family, place="", most=200_000):
     if draw(st.integers(0, 3)) == 2 and not text.startswith("reorder"):
         text += f" out={draw(tensors(result.shape, result.dtype, place, written=True))}"
     return text
+
+
+#: One problem for each way in which the CPU's vectors can lie, and for each algorithm.
+EVERY_PATH = [
+    "add a=f16:2x3x20x20:nhwc b=f32:3x1x1 post=silu",
+    "reorder x=u8:2x3x19x19:nhwc layout=nchw dtype=f16",
+    "reorder x=f32:2x7x19x19:nhwc layout=nc4hw4",
+    "reorder x=f16:2x77x19x19 layout=nhwc",
+    "reshape x=f32:2x6x5x4:nc4hw4 shape=2,10,3,4",
+    "mean x=f32:50 post=add b=f32:0d",
+    "take x=f32:100x50 indices=i64:7x3 axis=1",
+    "softmax x=f16:700x3",
+    "softmax x=f32:100x21",
+    "softmax x=f32:40x300 axis=0",
+    "softmax x=f32:2x300001",
+    "argmax x=f32:2x12x9x9:nc4hw4 axis=1",
+    "argmin x=f32:1000x70 axis=0",
+    "var x=f32:2x3x100x100:nhwc axis=0,2,3",
+    "layer_norm x=bf16:100001 weight=f32:100001 residual=bf16:100001 residual_out=bf16:100001",
+    "group_norm x=f16:2x60x36x36:nhwc groups=6 weight=f32:60 bias=f32:60 add=f32:2x60 post=silu",
+    "matmul a=f32:2x49x1100 b=f32:1100x70:const bias=f32:70 post=gelu",
+    "conv2d x=f32:3x16x13x9 weight=f32:24x16x3x3:const bias=f32:24 padding=1 post=add b=f32:3x24x13x9",
+    "conv2d x=f32:1x40x9x9:nhwc weight=f32:40x1x3x3 padding=1 stride=2 groups=40",
+    "avg_pool2d x=f32:2x3x14x14 kernel_size=7 stride=2 padding=3 ceil_mode=true",
+]

@@ -27,13 +27,17 @@ def _parser() -> argparse.ArgumentParser:
 
     command("devices")
     command("explain").add_argument("problem", nargs="+", metavar="PROBLEM", help=_PROBLEM)
-    command("bench").add_argument("problems", nargs="*", metavar="PROBLEM", help=f"{_PROBLEM}; default: a tour of real layers")
+    command("bench").add_argument(
+        "problems", nargs="*", metavar="PROBLEM", help=f"{_PROBLEM}; default: a tour of real layers"
+    )
     fit = command("fit")
     fit.add_argument("logs", nargs="+", metavar="LOG")
     fit.add_argument("-o", "--output", metavar="MODEL", help=_MODEL)
     calibrate = command("calibrate")
     calibrate.add_argument("-o", "--output", metavar="MODEL", help=_MODEL)
-    calibrate.add_argument("--budget", type=float, metavar="SECONDS", help="stop measuring after this long, compiling included")
+    calibrate.add_argument(
+        "--budget", type=float, metavar="SECONDS", help="stop measuring after this long, compiling included"
+    )
     calibrate.add_argument("--ops", nargs="+", default=(), metavar="OP", help="measure only these ops")
     calibrate.add_argument("--log", help="append the timings to this perf log")
     replay = command("replay")

@@ -9,9 +9,7 @@ from typing import Any
 
 import dispatch
 from dispatch import text
-from dispatch.core import host
 from dispatch.explain import columns, duration, priced_terms, winner
-from dispatch.heuristics import store
 
 INTERRUPTED = 130
 
@@ -54,29 +52,21 @@ def _problems(words: Sequence[str]) -> list[str]:
 
 def devices(args: Namespace) -> int:
     """List the CPU and each OpenCL device, and say why one is unusable."""
-    from dispatch.impls.opencl import discovery
-
-    cpu, threads, pricer = host.facts(), host.usable_threads(), store.pricer()
-    found: list[dict[str, Any]] = [
-        {"device": "cpu", **cpu._asdict(), "threads": threads, "measured": pricer.knows(cpu, "numba:serial"), "reason": None}
-    ]
-    rows = [["cpu", cpu.name, f"{threads} usable threads, {8 * cpu.vector_bytes}-bit vectors"]]
-    for entry in discovery.entries():
-        if entry.device is None:
-            found.append({"device": None, "name": entry.name, "reason": entry.reason})
-            rows.append(["-", entry.name, f"unusable: {entry.reason}"])
+    found, rows = dispatch.list_devices(), []
+    for entry in found:
+        if entry["reason"]:
+            rows.append(["-", entry["name"], f"unavailable: {entry['reason']}"])
             continue
-        facts = entry.device.facts
-        found.append({"device": entry.device.name, **facts._asdict(), "measured": pricer.has_measured(facts), "reason": None})
-        rows.append([entry.device.name, facts.name, f"OpenCL {facts.kind} ({entry.platform}), {facts.units} compute units"])
-    for row, data in zip(rows, found, strict=True):
-        if data.get("kind") == "simulator":
-            row[2] += "; runs only if forced"
-        elif data.get("measured") is False:
-            row[2] += "; not calibrated"
-    if len(found) == 1:
-        found.append({"device": None, "name": "OpenCL", "reason": discovery.absence()})
-        rows.append(["-", "OpenCL", f"unavailable: {discovery.absence()}"])
+        if entry["device"] == "cpu":
+            about = f"{entry['threads']} usable threads, {8 * entry['vector_bytes']}-bit vectors"
+        else:
+            about = f"OpenCL {entry['kind']} ({entry['platform']}), {entry['units']} compute units"
+        note = (
+            "; runs only if forced"
+            if entry.get("kind") == "simulator"
+            else "; not calibrated" * (not entry["measured"])
+        )
+        rows.append([entry["device"], entry["name"], about + note])
     _show(args, found, [columns(rows)])
     return 0
 
@@ -85,10 +75,20 @@ def explain(args: Namespace) -> int:
     """Print each candidate of a problem with its predicted time, or why it is unimplemented."""
     descriptor = text.parse(" ".join(args.problem)).describe()
     candidates = [
-        {"impl": c.impl, "seconds": c.seconds, "reason": c.reason, "only_if_forced": c.only_if_forced, "terms": priced_terms(descriptor, c)}
+        {
+            "impl": c.impl,
+            "seconds": c.seconds,
+            "reason": c.reason,
+            "only_if_forced": c.only_if_forced,
+            "terms": priced_terms(descriptor, c),
+        }
         for c in descriptor.candidates
     ]
-    _show(args, {"problem": str(descriptor.problem), "choice": winner(descriptor), "candidates": candidates}, [str(descriptor)])
+    _show(
+        args,
+        {"problem": str(descriptor.problem), "choice": winner(descriptor), "candidates": candidates},
+        [str(descriptor)],
+    )
     return 0
 
 
@@ -103,7 +103,15 @@ def _bench_table(result: Any) -> str:
             continue
         speed = "fastest" if row["measured"] == best else f"{(row['measured'] or 0) / (best or 1):.2f}x slower"
         note = f"WRONG: {row['error']}" if row["error"] else f"ok, {speed}"
-        rows.append(["*" * (row["impl"] == result.choice), row["impl"], duration(row["predicted"]), duration(row["measured"]), note])
+        rows.append(
+            [
+                "*" * (row["impl"] == result.choice),
+                row["impl"],
+                duration(row["predicted"]),
+                duration(row["measured"]),
+                note,
+            ]
+        )
     notes = [f"   not run, {', '.join(names)}: {reason}" for reason, names in untimed.items()]
     return "\n".join([*filter(None, [result.title]), result.problem, columns(rows, right=[2, 3]), *notes, ""])
 
@@ -126,11 +134,15 @@ def _fit_lines(result: Any) -> list[str]:
     for verdict in result.verdicts:
         rows = [["on held-out shapes", "share of the best speed", "loss at 95%", "worst loss", "typical error"]]
         for name, score in (("current model", verdict.before), ("new model", verdict.after)):
-            losses = [f"{score.share:.1%}", f"{score.loss_95:.2f}x", f"{score.worst:.2f}x"] if score.share else ["-"] * 3
+            losses = (
+                [f"{score.share:.1%}", f"{score.loss_95:.2f}x", f"{score.worst:.2f}x"] if score.share else ["-"] * 3
+            )
             rows.append([name, *losses, f"{score.error:.2f}x" if score.error < 1e6 else "unpriced"])
         counts = f"{verdict.problems:,} problems, {verdict.compared:,} with more than one candidate timed"
         lines += [f"\n{verdict.hardware}, {verdict.threads} threads: {counts}", columns(rows, right=[1, 2, 3, 4])]
-        lines += ["`dispatch replay` times the other candidates, so that choices can be judged."] * (not verdict.compared)
+        lines += ["`dispatch replay` times the other candidates, so that choices can be judged."] * (
+            not verdict.compared
+        )
     lines += ["\nThe new model does worse, so it is refused and the current one stays."] * (not result.accepted)
     return lines + [f"\nwrote {result.path}"] * (result.path is not None)
 

@@ -63,6 +63,12 @@ class ConstantMemory:
         self.__array_interface__ = {**self.values.__array_interface__, "data": (self.values.ctypes.data, True)}
 
 
+def owner_of(view: Any) -> ConstantMemory:
+    while not isinstance(view, ConstantMemory):
+        view = view.base
+    return view
+
+
 def form_keeper(name: Hashable, make: Callable[[np.ndarray], Any]) -> Callable[[np.ndarray], Any]:
     """`make` for views of constants, with each answer kept by the constant under `name`."""
     last: tuple[Any, Any, Any] = (lambda: None, None, None)
@@ -71,11 +77,12 @@ def form_keeper(name: Hashable, make: Callable[[np.ndarray], Any]) -> Callable[[
         nonlocal last
         seen, memory, key = last
         if seen() is not view:
-            owner: Any = view
-            while not isinstance(owner, ConstantMemory):
-                owner = owner.base
             # Weak, so that a cached primitive keeps no constant alive.
-            _, memory, key = last = weakref.ref(view), weakref.ref(owner), (name, view.shape, view.strides, view.ctypes.data)
+            _, memory, key = last = (
+                weakref.ref(view),
+                weakref.ref(owner_of(view)),
+                (name, view.shape, view.strides, view.ctypes.data),
+            )
         forms = memory().forms
         form = forms.get(key)
         if form is None:
@@ -109,13 +116,16 @@ def _lease_type(nbytes: int) -> type:
 _lease_types: dict[int, type] = {}
 
 
+_laid_out: Callable[..., np.ndarray] = np.ndarray
+
+
 def allocator(desc: TensorDesc) -> Callable[[], np.ndarray]:
     """A function that gives uninitialised memory for a dense host tensor."""
     raw, dtype = desc.padded(), desc.dtype
     shape, strides = raw.shape, tuple([stride * dtype.itemsize for stride in raw.strides])
     nbytes = raw.size * dtype.itemsize
     if not POOLED_BYTES <= nbytes <= pool.capacity:
-        return partial(np.empty, shape, dtype) if len(shape) < 2 else partial(np.ndarray, shape, dtype, None, 0, strides)
+        return partial(np.empty, shape, dtype) if len(shape) < 2 else partial(_laid_out, shape, dtype, None, 0, strides)
     nbytes = pool.size_class(nbytes)
     lease_type = _lease_types.get(nbytes) or _lease_types.setdefault(nbytes, _lease_type(nbytes))
 

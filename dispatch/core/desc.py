@@ -98,7 +98,9 @@ class TensorDesc(_Fields):
     ) -> Self:
         sizes = integers(shape, "shape")
         if min(sizes, default=0) < 0 or len(sizes) > MAX_RANK or prod(filter(None, sizes)) >= 2**60:
-            raise ValueError(f"shape must have up to {MAX_RANK} sizes, none negative, and under 2**60 elements: {shape}")
+            raise ValueError(
+                f"shape must have up to {MAX_RANK} sizes, none negative, and under 2**60 elements: {shape}"
+            )
         if layout not in LAYOUTS:
             raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}; got {layout!r}")
         if layout != "nchw" and len(sizes) < 2:

@@ -8,7 +8,7 @@ import numpy as np
 
 from dispatch.core.desc import TensorDesc
 
-#: Large transfers go through pinned memory in pieces of this size, so that the host's copy and the bus overlap.
+#: Large transfers go through pinned memory in pieces of at least this size, so that copying and the bus overlap.
 STAGED_BYTES = 4 << 20
 
 #: Copies bytes from the first host array to the second.
@@ -34,7 +34,7 @@ class DeviceFacts(NamedTuple):
         return f"opencl: {self.name}"
 
     def stages(self, nbytes: int) -> bool:
-        return nbytes >= STAGED_BYTES and self.kind == "gpu" and not self.shares_memory
+        return nbytes >= 2 * STAGED_BYTES and self.kind == "gpu" and not self.shares_memory
 
 
 class Stored:

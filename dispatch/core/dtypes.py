@@ -34,6 +34,8 @@ def is_float(dtype: np.dtype) -> bool:
 
 def real_dtype(value: Any, where: str) -> np.dtype:
     """`value` as a dtype in native byte order, or a `TypeError` that starts with `where`."""
+    if isinstance(value, np.dtype) and value.kind in "biuf" and value.isnative:
+        return value
     if isinstance(value, str) and value == "bfloat16":
         # This teaches NumPy the name. It is not imported sooner, as that takes longer than all the rest of a start.
         import ml_dtypes  # noqa: F401

@@ -11,7 +11,10 @@ class Unimplemented(NotImplementedError):
         self.reasons = dict(reasons)
 
     def __str__(self) -> str:
-        lines = "".join(f"\n  {name}: {reason}" for name, reason in self.reasons.items())
+        lines = "".join(
+            f"\n  {', '.join(name for name, own in self.reasons.items() if own == reason)}: {reason}"
+            for reason in dict.fromkeys(self.reasons.values())
+        )
         return f"{self.args[0]} is unimplemented:{lines}"
 
 

@@ -58,7 +58,7 @@ def quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/se
     """The processors' worth of time that the process's control groups allow it."""
     groups = [Path(line.split(":", 2)[-1].lstrip("/")) for line in _text(membership).splitlines()]
     limit = math.inf
-    for group in {Path(), *groups, *(parent for group in groups for parent in group.parents)}:
+    for group in {Path(), *groups, *(parent for own in groups for parent in own.parents)}:
         version_1 = [_text(root / "cpu" / group / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
         allowed, period = _text(root / group / "cpu.max").split() or version_1
         if allowed.isdigit() and period.isdigit():

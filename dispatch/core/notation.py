@@ -9,9 +9,20 @@ from dispatch.core.desc import HOST, TensorDesc, layout_strides
 if TYPE_CHECKING:
     from dispatch.core.problem import Problem
 
-SHORT_NAMES = {f"{long}{bits}": f"{short}{bits}" for long, short in (("float", "f"), ("int", "i"), ("uint", "u")) for bits in (8, 16, 32, 64)} | {"bfloat16": "bf16"}
+SHORT_NAMES = {
+    f"{long}{bits}": f"{short}{bits}"
+    for long, short in (("float", "f"), ("int", "i"), ("uint", "u"))
+    for bits in (8, 16, 32, 64)
+} | {"bfloat16": "bf16"}
 
-_USUAL = {"channel_axis": "1", "keepdims": "false", "approximate": "none", "ceil_mode": "false", "eps": "float", "alpha": "float"}
+_USUAL = {
+    "channel_axis": "1",
+    "keepdims": "false",
+    "approximate": "none",
+    "ceil_mode": "false",
+    "eps": "float",
+    "alpha": "float",
+}
 
 
 def value_text(value: Any) -> str:
@@ -45,5 +56,9 @@ def problem_text(problem: "Problem") -> str:
         fields += [(name, value_text(value)) for name, value in step.attrs]
         if not place and problem.asked_dtype is not None:
             fields.append(("dtype", value_text(problem.asked_dtype)))
-        words += [f"{name.partition('[')[0]}={text}" for name, text in fields if _USUAL.get(name) != text or (place and name == "channel_axis")]
+        words += [
+            f"{name.partition('[')[0]}={text}"
+            for name, text in fields
+            if _USUAL.get(name) != text or (place and name == "channel_axis")
+        ]
     return " ".join(words + [f"out={tensor_text(problem.result)}"] * problem.given_out)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +48,8 @@ class Problem:
     #: The call's `dtype=`, and whether it gave `out=`. The fields above have all that follows from them.
     asked_dtype: np.dtype | None = field(default=None, compare=False)
     given_out: bool = field(default=False, compare=False)
+    #: Whether the result is known to leave the host's caches before it is read.
+    passes_through: bool = field(default=False, compare=False)
     #: Room for work that several implementations of one family share.
     memo: dict[Any, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
@@ -72,6 +75,11 @@ class Problem:
         """The op's own operand of that name, if it was given."""
         index = dict(self.steps[0].args).get(name)
         return None if index is None else self.operands[index]
+
+    @cached_property
+    def places(self) -> frozenset[str]:
+        """Where the tensors live."""
+        return frozenset([self.result.device, *[desc.device for desc in self.operands if not desc.scalar]])
 
     @property
     def written(self) -> int | None:

@@ -5,7 +5,7 @@ from typing import Any
 from dispatch.calls import call
 from dispatch.definition import OPS
 from dispatch.ops import Operand, Post
-from dispatch.ops.elementwise_rules import elementwise, floating, per_channel, same, numeric
+from dispatch.ops.elementwise_rules import elementwise, floating, numeric, per_channel, same
 
 _RELU = elementwise("relu", "x", same, exact=True)
 _RELU6 = elementwise("relu6", "x", numeric, exact=True)
@@ -73,31 +73,70 @@ def softplus(x: Operand, *, post: Post = None, dtype: Any = None, out: Any = Non
 swish = silu
 
 
-def leaky_relu(x: Operand, alpha: float = 0.01, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def leaky_relu(
+    x: Operand, alpha: float = 0.01, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None
+) -> Any:
     """`x` where it is positive, and `alpha * x` elsewhere."""
     return call(_LEAKY_RELU, (x, alpha), (), post, dtype, out, impl)
 
 
-def elu(x: Operand, alpha: float = 1.0, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def elu(
+    x: Operand, alpha: float = 1.0, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None
+) -> Any:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
     return call(_ELU, (x, alpha), (), post, dtype, out, impl)
 
 
-def gelu(x: Operand, approximate: str = "none", *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def gelu(
+    x: Operand,
+    approximate: str = "none",
+    *,
+    post: Post = None,
+    dtype: Any = None,
+    out: Any = None,
+    impl: str | None = None,
+) -> Any:
     """`x` times the normal distribution function of `x`, or with `approximate="tanh"` its usual approximation."""
     return call(_GELU, (x,), (approximate,), post, dtype, out, impl)
 
 
-def clip(x: Operand, min: Operand = None, max: Operand = None, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def clip(
+    x: Operand,
+    min: Operand = None,
+    max: Operand = None,
+    *,
+    post: Post = None,
+    dtype: Any = None,
+    out: Any = None,
+    impl: str | None = None,
+) -> Any:
     """`minimum(maximum(x, min), max)`. Either bound may be None."""
     return call(_CLIP, (x, min, max), (), post, dtype, out, impl)
 
 
-def bias_add(x: Operand, bias: Operand, *, channel_axis: int = 1, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def bias_add(
+    x: Operand,
+    bias: Operand,
+    *,
+    channel_axis: int = 1,
+    post: Post = None,
+    dtype: Any = None,
+    out: Any = None,
+    impl: str | None = None,
+) -> Any:
     """Add one bias for each channel."""
     return call(_BIAS_ADD, (x, bias), (channel_axis,), post, dtype, out, impl)
 
 
-def prelu(x: Operand, slope: Operand, *, channel_axis: int = 1, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def prelu(
+    x: Operand,
+    slope: Operand,
+    *,
+    channel_axis: int = 1,
+    post: Post = None,
+    dtype: Any = None,
+    out: Any = None,
+    impl: str | None = None,
+) -> Any:
     """`leaky_relu` with one slope for each channel, or one for all."""
     return call(_PRELU, (x, slope), (channel_axis,), post, dtype, out, impl)

@@ -4,7 +4,16 @@ from typing import Any
 
 from dispatch.calls import call
 from dispatch.ops import Operand, Post
-from dispatch.ops.elementwise_rules import comparison, elementwise, logical, numeric, quotient, same, signed, whole_powers
+from dispatch.ops.elementwise_rules import (
+    comparison,
+    elementwise,
+    logical,
+    numeric,
+    quotient,
+    same,
+    signed,
+    whole_powers,
+)
 
 _ADD = elementwise("add", "a b", same)
 _SUBTRACT = elementwise("subtract", "a b", signed)
@@ -28,101 +37,148 @@ _LOGICAL_XOR = elementwise("logical_xor", "a b", logical, exact=True)
 _WHERE = elementwise("where", "cond a b", same, exact=True)
 
 
-def add(a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def add(
+    a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None
+) -> Any:
     """`a + b`."""
     return call(_ADD, (a, b), (), post, dtype, out, impl)
 
 
-def subtract(a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def subtract(
+    a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None
+) -> Any:
     """`a - b`."""
     return call(_SUBTRACT, (a, b), (), post, dtype, out, impl)
 
 
-def multiply(a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def multiply(
+    a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None
+) -> Any:
     """`a * b`."""
     return call(_MULTIPLY, (a, b), (), post, dtype, out, impl)
 
 
-def divide(a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def divide(
+    a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None
+) -> Any:
     """`a / b`. Integers give float64."""
     return call(_DIVIDE, (a, b), (), post, dtype, out, impl)
 
 
-def floor_divide(a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def floor_divide(
+    a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None
+) -> Any:
     """`a // b`. An integer divided by 0 gives 0."""
     return call(_FLOOR_DIVIDE, (a, b), (), post, dtype, out, impl)
 
 
-def remainder(a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def remainder(
+    a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None
+) -> Any:
     """`a % b`, with the sign of `b`. An integer divided by 0 leaves 0."""
     return call(_REMAINDER, (a, b), (), post, dtype, out, impl)
 
 
-def pow(a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def pow(
+    a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None
+) -> Any:
     """`a ** b`."""
     return call(_POW, (a, b), (), post, dtype, out, impl)
 
 
-def maximum(a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def maximum(
+    a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None
+) -> Any:
     """The larger of the two, or NaN if either is."""
     return call(_MAXIMUM, (a, b), (), post, dtype, out, impl)
 
 
-def minimum(a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def minimum(
+    a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None
+) -> Any:
     """The smaller of the two, or NaN if either is."""
     return call(_MINIMUM, (a, b), (), post, dtype, out, impl)
 
 
-def squared_difference(a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def squared_difference(
+    a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None
+) -> Any:
     """`(a - b) ** 2`."""
     return call(_SQUARED_DIFFERENCE, (a, b), (), post, dtype, out, impl)
 
 
-def equal(a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def equal(
+    a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None
+) -> Any:
     """`a == b`."""
     return call(_EQUAL, (a, b), (), post, dtype, out, impl)
 
 
-def not_equal(a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def not_equal(
+    a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None
+) -> Any:
     """`a != b`."""
     return call(_NOT_EQUAL, (a, b), (), post, dtype, out, impl)
 
 
-def less(a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def less(
+    a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None
+) -> Any:
     """`a < b`."""
     return call(_LESS, (a, b), (), post, dtype, out, impl)
 
 
-def less_equal(a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def less_equal(
+    a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None
+) -> Any:
     """`a <= b`."""
     return call(_LESS_EQUAL, (a, b), (), post, dtype, out, impl)
 
 
-def greater(a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def greater(
+    a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None
+) -> Any:
     """`a > b`."""
     return call(_GREATER, (a, b), (), post, dtype, out, impl)
 
 
-def greater_equal(a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def greater_equal(
+    a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None
+) -> Any:
     """`a >= b`."""
     return call(_GREATER_EQUAL, (a, b), (), post, dtype, out, impl)
 
 
-def logical_and(a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def logical_and(
+    a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None
+) -> Any:
     """Whether both are nonzero."""
     return call(_LOGICAL_AND, (a, b), (), post, dtype, out, impl)
 
 
-def logical_or(a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def logical_or(
+    a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None
+) -> Any:
     """Whether either is nonzero."""
     return call(_LOGICAL_OR, (a, b), (), post, dtype, out, impl)
 
 
-def logical_xor(a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def logical_xor(
+    a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None
+) -> Any:
     """Whether exactly one is nonzero."""
     return call(_LOGICAL_XOR, (a, b), (), post, dtype, out, impl)
 
 
-def where(cond: Operand, a: Operand, b: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def where(
+    cond: Operand,
+    a: Operand,
+    b: Operand,
+    *,
+    post: Post = None,
+    dtype: Any = None,
+    out: Any = None,
+    impl: str | None = None,
+) -> Any:
     """`a` where `cond` is nonzero, and `b` elsewhere."""
     return call(_WHERE, (cond, a, b), (), post, dtype, out, impl)

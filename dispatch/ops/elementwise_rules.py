@@ -97,7 +97,9 @@ def elementwise(
 def whole_powers(step: Step, operands: Sequence[TensorDesc]) -> Mapping[str, ValueCheck]:
     def check(exponent: Any) -> None:
         if np.any(np.less(exponent, 0)):
-            raise ValueError(f"pow: b holds {np.min(exponent)}, but integers take no negative power; pass a float dtype=")
+            raise ValueError(
+                f"pow: b holds {np.min(exponent)}, but integers take no negative power; pass a float dtype="
+            )
 
     return {} if dtypes.is_float(step.compute) else {"b": check}
 

@@ -76,7 +76,9 @@ def _conv2d(args: Arguments) -> Outcome:
     padding = args.attrs["padding"]
     if isinstance(padding, str) and padding in ("same", "valid"):
         if padding == "same" and (stride != (1, 1) or reach[0] % 2 or reach[1] % 2):
-            raise ValueError(f"conv2d: padding='same' needs stride 1 and an odd window, got {stride} and {tuple(kernel)}")
+            raise ValueError(
+                f"conv2d: padding='same' needs stride 1 and an odd window, got {stride} and {tuple(kernel)}"
+            )
         padding = [size // 2 for size in reach] if padding == "same" else 0
     padding = _pair(args, "padding", 0, padding)
     out = [(n + 2 * p - r - 1) // s + 1 for n, p, r, s in zip(sizes, padding, reach, stride, strict=True)]
@@ -117,28 +119,67 @@ _AVG_POOL2D = define(Op("avg_pool2d", "pool", ("x",), ("kernel_size", *_POOL_ATT
 
 
 def matmul(
-    a: Operand, b: Operand, bias: Operand = None, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None
+    a: Operand,
+    b: Operand,
+    bias: Operand = None,
+    *,
+    post: Post = None,
+    dtype: Any = None,
+    out: Any = None,
+    impl: str | None = None,
 ) -> Any:
     """`a @ b + bias`, with NumPy's rules for batches and vectors. `bias` broadcasts to the product."""
     return call(_MATMUL, (a, b, bias), (), post, dtype, out, impl)
 
 
 def conv2d(
-    x: Operand, weight: Operand, bias: Operand = None, *, stride: Pair = 1, padding: Pair | str = 0, dilation: Pair = 1, groups: int = 1, channel_axis: int = 1, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None
+    x: Operand,
+    weight: Operand,
+    bias: Operand = None,
+    *,
+    stride: Pair = 1,
+    padding: Pair | str = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+    channel_axis: int = 1,
+    post: Post = None,
+    dtype: Any = None,
+    out: Any = None,
+    impl: str | None = None,
 ) -> Any:
     """Cross-correlate images with `weight`, which is shaped (O, I / groups, H, W). The padding holds zeros."""
     return call(_CONV2D, (x, weight, bias), (stride, padding, dilation, groups, channel_axis), post, dtype, out, impl)
 
 
 def max_pool2d(
-    x: Operand, kernel_size: Pair, *, stride: Pair | None = None, padding: Pair = 0, ceil_mode: bool = False, channel_axis: int = 1, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None
+    x: Operand,
+    kernel_size: Pair,
+    *,
+    stride: Pair | None = None,
+    padding: Pair = 0,
+    ceil_mode: bool = False,
+    channel_axis: int = 1,
+    post: Post = None,
+    dtype: Any = None,
+    out: Any = None,
+    impl: str | None = None,
 ) -> Any:
     """The largest element of each window, or NaN if it holds one. `stride` defaults to `kernel_size`."""
     return call(_MAX_POOL2D, (x,), (kernel_size, stride, padding, ceil_mode, channel_axis), post, dtype, out, impl)
 
 
 def avg_pool2d(
-    x: Operand, kernel_size: Pair, *, stride: Pair | None = None, padding: Pair = 0, ceil_mode: bool = False, channel_axis: int = 1, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None
+    x: Operand,
+    kernel_size: Pair,
+    *,
+    stride: Pair | None = None,
+    padding: Pair = 0,
+    ceil_mode: bool = False,
+    channel_axis: int = 1,
+    post: Post = None,
+    dtype: Any = None,
+    out: Any = None,
+    impl: str | None = None,
 ) -> Any:
     """The mean of each window, in which the padding counts as zeros. `stride` defaults to `kernel_size`."""
     return call(_AVG_POOL2D, (x,), (kernel_size, stride, padding, ceil_mode, channel_axis), post, dtype, out, impl)

@@ -192,7 +192,9 @@ def reorder(
     """A copy in another layout, and with `dtype` another type. The shape stays."""
     if out is not None:
         target = desc_of(coerce(out, "reorder: out"), "reorder: out")
-        wanted = _reorder(Arguments("reorder", {"x": target}, {"layout": layout, "channel_axis": channel_axis}, None, None))
+        wanted = _reorder(
+            Arguments("reorder", {"x": target}, {"layout": layout, "channel_axis": channel_axis}, None, None)
+        )
         assert wanted.like is not None
         if target.size and (target.blocking, target.order) != (wanted.like.blocking, wanted.like.order):
             raise ValueError(f"reorder: out has layout {target.layout}, but layout={layout!r}")

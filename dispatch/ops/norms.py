@@ -90,36 +90,102 @@ def _output(residual_out: Any) -> Any:
     return None if residual_out is None else checked_target(residual_out, "residual_out")
 
 
-def batch_norm(x: Operand, mean: Operand, var: Operand, weight: Operand = None, bias: Operand = None, *, eps: float = 1e-5, channel_axis: int = 1, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
-    """`(x - mean) / sqrt(var + eps) * weight + bias` for each channel. None for both statistics takes the batch's own."""
+def batch_norm(
+    x: Operand,
+    mean: Operand,
+    var: Operand,
+    weight: Operand = None,
+    bias: Operand = None,
+    *,
+    eps: float = 1e-5,
+    channel_axis: int = 1,
+    post: Post = None,
+    dtype: Any = None,
+    out: Any = None,
+    impl: str | None = None,
+) -> Any:
+    """`(x - mean) / sqrt(var + eps) * weight + bias` per channel. With both None, the batch's own statistics."""
     return call(_BATCH_NORM, (x, mean, var, weight, bias, eps), (channel_axis,), post, dtype, out, impl)
 
 
-def group_norm(x: Operand, groups: int, weight: Operand = None, bias: Operand = None, *, eps: float = 1e-5, add: Operand = None, channel_axis: int = 1, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def group_norm(
+    x: Operand,
+    groups: int,
+    weight: Operand = None,
+    bias: Operand = None,
+    *,
+    eps: float = 1e-5,
+    add: Operand = None,
+    channel_axis: int = 1,
+    post: Post = None,
+    dtype: Any = None,
+    out: Any = None,
+    impl: str | None = None,
+) -> Any:
     """Normalise each group of channels of each sample. `add`, of shape (N, C), is added first."""
     return call(_GROUP_NORM, (x, weight, bias, eps, add), (groups, channel_axis), post, dtype, out, impl)
 
 
-def instance_norm(x: Operand, weight: Operand = None, bias: Operand = None, *, eps: float = 1e-5, channel_axis: int = 1, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def instance_norm(
+    x: Operand,
+    weight: Operand = None,
+    bias: Operand = None,
+    *,
+    eps: float = 1e-5,
+    channel_axis: int = 1,
+    post: Post = None,
+    dtype: Any = None,
+    out: Any = None,
+    impl: str | None = None,
+) -> Any:
     """Normalise each channel of each sample."""
     return call(_INSTANCE_NORM, (x, weight, bias, eps), (channel_axis,), post, dtype, out, impl)
 
 
-def layer_norm(x: Operand, weight: Operand = None, bias: Operand = None, *, axis: Axes = -1, eps: float = 1e-5, residual: Operand = None, residual_out: Any = None, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def layer_norm(
+    x: Operand,
+    weight: Operand = None,
+    bias: Operand = None,
+    *,
+    axis: Axes = -1,
+    eps: float = 1e-5,
+    residual: Operand = None,
+    residual_out: Any = None,
+    post: Post = None,
+    dtype: Any = None,
+    out: Any = None,
+    impl: str | None = None,
+) -> Any:
     """Normalise over `axis`. `residual` is added first, and `residual_out` receives that sum."""
     return call(_LAYER_NORM, (x, weight, bias, eps, residual, _output(residual_out)), (axis,), post, dtype, out, impl)
 
 
-def rms_norm(x: Operand, weight: Operand = None, *, axis: Axes = -1, eps: float = 1e-5, residual: Operand = None, residual_out: Any = None, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def rms_norm(
+    x: Operand,
+    weight: Operand = None,
+    *,
+    axis: Axes = -1,
+    eps: float = 1e-5,
+    residual: Operand = None,
+    residual_out: Any = None,
+    post: Post = None,
+    dtype: Any = None,
+    out: Any = None,
+    impl: str | None = None,
+) -> Any:
     """`x / sqrt(mean(x * x) + eps) * weight` over `axis`, with `residual` and `residual_out` as in `layer_norm`."""
     return call(_RMS_NORM, (x, weight, eps, residual, _output(residual_out)), (axis,), post, dtype, out, impl)
 
 
-def softmax(x: Operand, axis: Axes = -1, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def softmax(
+    x: Operand, axis: Axes = -1, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None
+) -> Any:
     """`exp(x) / sum(exp(x))` over `axis`, without overflow."""
     return call(_SOFTMAX, (x,), (axis,), post, dtype, out, impl)
 
 
-def log_softmax(x: Operand, axis: Axes = -1, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def log_softmax(
+    x: Operand, axis: Axes = -1, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None
+) -> Any:
     """`log(softmax(x))`, without underflow."""
     return call(_LOG_SOFTMAX, (x,), (axis,), post, dtype, out, impl)

@@ -40,46 +40,127 @@ _ARGMAX = _reduction("argmax")
 _ARGMIN = _reduction("argmin")
 
 
-def mean(x: Operand, axis: Axes = None, *, keepdims: bool = False, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def mean(
+    x: Operand,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    post: Post = None,
+    dtype: Any = None,
+    out: Any = None,
+    impl: str | None = None,
+) -> Any:
     """The mean. Integers give float64, and no elements give NaN."""
     return call(_MEAN, (x,), (axis, keepdims), post, dtype, out, impl)
 
 
-def sum(x: Operand, axis: Axes = None, *, keepdims: bool = False, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def sum(
+    x: Operand,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    post: Post = None,
+    dtype: Any = None,
+    out: Any = None,
+    impl: str | None = None,
+) -> Any:
     """The sum. Integers and bool widen to 64 bits."""
     return call(_SUM, (x,), (axis, keepdims), post, dtype, out, impl)
 
 
-def prod(x: Operand, axis: Axes = None, *, keepdims: bool = False, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def prod(
+    x: Operand,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    post: Post = None,
+    dtype: Any = None,
+    out: Any = None,
+    impl: str | None = None,
+) -> Any:
     """The product. Integers and bool widen to 64 bits."""
     return call(_PROD, (x,), (axis, keepdims), post, dtype, out, impl)
 
 
-def max(x: Operand, axis: Axes = None, *, keepdims: bool = False, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def max(
+    x: Operand,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    post: Post = None,
+    dtype: Any = None,
+    out: Any = None,
+    impl: str | None = None,
+) -> Any:
     """The largest element, or NaN if there is one."""
     return call(_MAX, (x,), (axis, keepdims), post, dtype, out, impl)
 
 
-def min(x: Operand, axis: Axes = None, *, keepdims: bool = False, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def min(
+    x: Operand,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    post: Post = None,
+    dtype: Any = None,
+    out: Any = None,
+    impl: str | None = None,
+) -> Any:
     """The smallest element, or NaN if there is one."""
     return call(_MIN, (x,), (axis, keepdims), post, dtype, out, impl)
 
 
-def var(x: Operand, axis: Axes = None, *, keepdims: bool = False, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def var(
+    x: Operand,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    post: Post = None,
+    dtype: Any = None,
+    out: Any = None,
+    impl: str | None = None,
+) -> Any:
     """The variance about the mean, divided by the number of elements."""
     return call(_VAR, (x,), (axis, keepdims), post, dtype, out, impl)
 
 
-def std(x: Operand, axis: Axes = None, *, keepdims: bool = False, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def std(
+    x: Operand,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    post: Post = None,
+    dtype: Any = None,
+    out: Any = None,
+    impl: str | None = None,
+) -> Any:
     """The square root of `var`."""
     return call(_STD, (x,), (axis, keepdims), post, dtype, out, impl)
 
 
-def argmax(x: Operand, axis: Axes = None, *, keepdims: bool = False, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def argmax(
+    x: Operand,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    post: Post = None,
+    dtype: Any = None,
+    out: Any = None,
+    impl: str | None = None,
+) -> Any:
     """The index of the first largest element or NaN. Over several axes, it counts through them in C order."""
     return call(_ARGMAX, (x,), (axis, keepdims), post, dtype, out, impl)
 
 
-def argmin(x: Operand, axis: Axes = None, *, keepdims: bool = False, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+def argmin(
+    x: Operand,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    post: Post = None,
+    dtype: Any = None,
+    out: Any = None,
+    impl: str | None = None,
+) -> Any:
     """The index of the first smallest element or NaN. Over several axes, it counts through them in C order."""
     return call(_ARGMIN, (x,), (axis, keepdims), post, dtype, out, impl)

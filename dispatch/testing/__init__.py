@@ -39,7 +39,9 @@ def with_special_values(call: text.Call, seed: int = 0) -> dict[str, Any]:
     if isinstance(desc, dispatch.TensorDesc) and desc.size and dtypes.is_float(desc.dtype):
         values, source = np.array(arguments[name]), random.Random(seed)
         count = 1 if OPS[call.op].family != "elementwise" else 3
-        for place, value in zip([-1, 0, *source.choices(range(desc.size), k=5 * count - 2)], _SPECIAL * count, strict=True):
+        for place, value in zip(
+            [-1, 0, *source.choices(range(desc.size), k=5 * count - 2)], _SPECIAL * count, strict=True
+        ):
             values.flat[place] = value
         arguments[name] = cases.tensor(values, desc)
     return arguments
@@ -49,8 +51,9 @@ def _problems(op: str) -> Iterator[str]:
     source = random.Random(op)
     for size in (1, 7, 60, 500, 3000, 20_000, 150_000):
         yield workloads.for_op(op, source, size)
+    for dtype in ("f16", "bf16", "f64", "i32", "i64", "i8", "u8", "bool"):
+        yield from (workloads.for_op(op, source, size).replace("f32", dtype) for size in (30, 700, 9000))
     base, name = workloads.for_op(op, source, 700), OPS[op].operands[0]
-    yield from (base.replace("f32", dtype) for dtype in ("f16", "f64", "i32"))
     yield f"{base} post=multiply b=float post=relu"
     first = text.parse(base).describe("reference").problem.operands[0]
     if not first.blocking:

@@ -12,7 +12,7 @@ from dispatch.core.desc import HOST, TensorDesc
 from dispatch.tensor import Tensor
 from dispatch.text import Call
 
-#: A larger tensor repeats this many random values, a prime number of them, as drawing all would take longer than the op.
+#: A larger tensor repeats this many random values, a prime number, as drawing all would take too long.
 _DISTINCT = 1_000_003
 _POSITIVE = ("log", "sqrt", "rsqrt", "pow")
 
@@ -60,7 +60,9 @@ def mapped(arguments: Any, function: Callable[[str, str, Any], Any], op: str) ->
         if name == "post":
             result[name] = [(step, mapped(fields, function, step)) for step, fields in value]
         else:
-            result[name] = [function(op, name, item) for item in value] if name == "tensors" else function(op, name, value)
+            result[name] = (
+                [function(op, name, item) for item in value] if name == "tensors" else function(op, name, value)
+            )
     return result
 
 

@@ -13,7 +13,7 @@ from dispatch.testing import cases
 from dispatch.text import Call
 
 #: Ops for which the sign of a zero result is left open, as it comes from a tie or from a sum.
-_ANY_ZERO = ("max", "min", "maximum", "minimum", "relu", "relu6", "clip", "hardsigmoid", "hardswish")
+ANY_ZERO = ("max", "min", "maximum", "minimum", "relu", "relu6", "clip", "hardsigmoid", "hardswish")
 
 
 def _limits(dtype: np.dtype) -> Any:
@@ -85,7 +85,9 @@ def compare(call: Call, impls: Sequence[str], fill: Any = cases.filled) -> dict[
     given = fill(call)
     expected = np.array(function(**given, impl="reference"))
     scale, tolerance = _scale(problem, given, expected), tolerance_of(problem)
-    signed = all(step.family in ("elementwise", "movement", "channel") and step.op not in _ANY_ZERO for step in problem.steps)
+    signed = all(
+        step.family in ("elementwise", "movement", "channel") and step.op not in ANY_ZERO for step in problem.steps
+    )
     errors = {}
     for impl in impls:
         arguments = fill(call)

@@ -52,7 +52,9 @@ def takes_blocked(problem: Problem) -> bool:
         return True
     step, x = problem.steps[0], problem.operands[0]
     if step.family in ("matmul", "conv", "pool"):
-        return step.family == "pool" and all((d.ndim, d.channel_axis) == (4, step.attr("channel_axis")) for d in blocked)
+        return step.family == "pool" and all(
+            (d.ndim, d.channel_axis) == (4, step.attr("channel_axis")) for d in blocked
+        )
     if step.op == "take":
         return not x.blocking or x.channel_axis != step.attr("axis")
     if step.op == "concatenate":

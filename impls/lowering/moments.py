@@ -21,7 +21,8 @@ SAMPLES = 4
 #: Mean squares above the first or below the second lose bits; the third brings any of them back between the two.
 _RANGE = {F32: (2.0**120, 2.0**-100, 2.0**86), F64: (2.0**1000, 2.0**-900, 2.0**600)}
 
-PARTIALS = ("pivot", "rest", "spread", "count")
+#: What a piece of a row leaves for the merge. All of a rest could overflow.
+PARTIALS = ("pivot", "half rest", "spread", "count")
 
 
 class Moments(NamedTuple):
@@ -109,7 +110,9 @@ def _moments(
     return found
 
 
-def of_elements(program: Program, x: Expr, addend: Expr | None, eps: Expr | None, centred: bool) -> tuple[Moments, Expr]:
+def of_elements(
+    program: Program, x: Expr, addend: Expr | None, eps: Expr | None, centred: bool
+) -> tuple[Moments, Expr]:
     """The moments of `x + addend`, and each element's deviation from the pivot."""
     deviations = []
 
@@ -125,7 +128,7 @@ def of_elements(program: Program, x: Expr, addend: Expr | None, eps: Expr | None
 
 def store_partials(program: Program, moments: Moments) -> None:
     dtype = moments.pivot.dtype
-    values = (moments.pivot, moments.unscaled(moments.rest), moments.spread, Expr("count", (), dtype))
+    values = (moments.pivot, moments.unscaled(moments.rest * 0.5), moments.spread, Expr("count", (), dtype))
     for name, value in zip(PARTIALS, values, strict=True):
         program.store(name, value)
     program.sweeps = False
@@ -136,14 +139,14 @@ def of_partials(
 ) -> Moments:
     """The moments of whole rows, from those of their pieces. `addend` is one value for each piece."""
     spread, count = program.load("spread", dtype), program.load("count", dtype)
-    pivot, rest = (program.load(name, dtype) if centred else const(0, dtype) for name in ("pivot", "rest"))
+    pivot, rest = (program.load(name, dtype) if centred else const(0, dtype) for name in ("pivot", "half rest"))
     shift = addend()
 
     def terms(about: Moments) -> tuple[Expr, Expr, Expr]:
         within = spread * about.scale
         if not centred:
             return within, within * within * count, count
-        between = mad(rest, about.scale, about.deviation(pivot, shift))
+        between = mad(rest, about.scale * 2, about.deviation(pivot, shift))
         return between * count, mad(between, between, within * within) * count, count
 
     return _moments(program, _guess(pivot, shift) if centred else None, eps(), dtype, terms)

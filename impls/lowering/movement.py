@@ -92,7 +92,7 @@ def take(plan: Plan) -> None:
         "size": constant_view(x.shape[axis], rank),
         "stride": constant_view(source.strides[axis], rank),
     }
-    plan.launch(_take_program(plan.signature), shape, step_views(plan, 1) | views)  # type: ignore[operator]
+    plan.launch(_take_program(plan.signature), shape, step_views(plan, 1) | views)
 
 
 LOWERINGS = {"reshape": reshape, "transpose": transpose, "concatenate": concatenate, "take": take}

@@ -36,7 +36,8 @@ def _gain_and_shift(program: Builder, found: Moments, rest: Expr) -> tuple[Expr,
 
 @memoised
 def _moments_program(signature: Signature, role: str) -> Builder:
-    """`role` is "whole", or one of the launches of a split: "pieces", "merge", "coefficients" and "apply"."""
+    """`role` is "whole", or one of the launches of a split: "pieces", "merge", then "apply" or the two
+    "coefficients" and "scale"."""
     program = Builder(signature)
     op, dtype = program.step.op, program.working
     centred, over_axes = op != "rms_norm", op in ("layer_norm", "rms_norm")
@@ -56,10 +57,10 @@ def _moments_program(signature: Signature, role: str) -> Builder:
         for name, value in zip(_COEFFICIENTS, values, strict=True):
             program.store(name, value)
         return program
-    if role == "apply":
+    if role in ("apply", "scale"):
         program.lead_with_result()
     x = program.operand("x")
-    if role == "apply" and not over_axes:
+    if role == "scale":
         centre, gain, shift = (program.load(name, dtype) for name in _COEFFICIENTS)
         return program.finish(mad(mad(x, 0.5, -centre), gain, shift))
 
@@ -174,10 +175,14 @@ def over_channels(plan: Plan) -> None:
     weights = by_group({index: views[index] for name, index in step.args if name != "x"})
     merged = by_group(partials) | _with_pieces(weights)
     rows = _merge(plan, program("merge"), grouped(pieces), merged, [axis + 1, x.ndim + 1])
+    if not plan.target.hoists and x.order[-1] != axis and all(view.block == 1 for view in views.values()):
+        # A vector lies within one channel, so its coefficients cost less than a launch for them would.
+        plan.launch(program("apply"), grouped(x.shape), by_group(views) | rows)
+        return
     channels = pieces[:-1]
-    coefficients: Views = {name: plan.scratch(channels, program("apply").working, x.order) for name in _COEFFICIENTS}
+    coefficients: Views = {name: plan.scratch(channels, program("scale").working, x.order) for name in _COEFFICIENTS}
     plan.launch(program("coefficients"), grouped(channels), weights | rows | by_group(coefficients))
-    plan.launch(program("apply"), x.shape, views | coefficients)
+    plan.launch(program("scale"), x.shape, views | coefficients)
 
 
 LOWERINGS = {

@@ -20,9 +20,12 @@ Views = dict[Hashable, View]
 class Target(Protocol):
     """What a back end decides about a plan."""
 
-    #: Whether small launches are cheap, such as one for per-channel values or for the border of an image.
-    hoists: bool
-    fp64: bool
+    @property
+    def hoists(self) -> bool:
+        """Whether small launches are cheap, such as one for per-channel values or for the border of an image."""
+
+    @property
+    def fp64(self) -> bool: ...
 
     def fuses(self, nest: Nest, sweeps: bool) -> bool:
         """Whether one launch should take whole rows. If not, pieces of rows are folded first, and then merged."""

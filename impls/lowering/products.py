@@ -62,7 +62,9 @@ def window_views(plan: Plan, image: View, axes: Shape, stride: Shape, padding: S
 def windowed(program: Builder, index_dtype: np.dtype, outside: Expr) -> Expr:
     """The element of operand 0, or `outside` in the padding."""
     program.slot(0, program.signature.dtypes[0], "gather")
-    row, column, height, width, place = (program.index(n, index_dtype) for n in ("row", "column", "height", "width", "place"))
+    row, column, height, width, place = (
+        program.index(n, index_dtype) for n in ("row", "column", "height", "width", "place")
+    )
     inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
     value = program.gather(0, program.signature.dtypes[0], cast(select(inside, 0, -place), I64))
     return select(inside, cast(value, program.working), outside)
@@ -70,7 +72,10 @@ def windowed(program: Builder, index_dtype: np.dtype, outside: Expr) -> Expr:
 
 def index_dtype(plan: Plan) -> np.dtype:
     x, attrs = plan.problem.operands[0], plan.problem.attrs
-    reach = sum(abs(stride) * (size + 4 * max(*attrs["padding"], *attrs["stride"])) for size, stride in zip(x.shape, x.strides, strict=True))
+    reach = sum(
+        abs(stride) * (size + 4 * max(*attrs["padding"], *attrs["stride"]))
+        for size, stride in zip(x.shape, x.strides, strict=True)
+    )
     return I32 if reach < 2**30 else I64
 
 
@@ -87,7 +92,9 @@ def of_matmul(plan: Plan, copy: View | None = None) -> Contraction:
     (a, b), result = plan.problem.operands[:2], plan.problem.result
     rank, batch = result.ndim, result.ndim - (a.ndim > 1) - (b.ndim > 1)
     views = {name: view.placed(range(rank), rank + 1) for name, view in matmul_outputs(plan).items()}
-    views[0] = (copy or plan.operand(0)).placed([*range(batch + 2 - a.ndim, batch + 1)] * (a.ndim > 1) + [rank], rank + 1)
+    views[0] = (copy or plan.operand(0)).placed(
+        [*range(batch + 2 - a.ndim, batch + 1)] * (a.ndim > 1) + [rank], rank + 1
+    )
     views[1] = plan.operand(1).placed([*range(batch + 2 - b.ndim, batch), rank] + [rank - 1] * (b.ndim > 1), rank + 1)
     return Contraction((*result.shape, a.shape[-1]), (rank,), views)
 
@@ -118,7 +125,11 @@ def of_conv(plan: Plan, padded_image: View | None = None) -> Contraction:
     groups, (batch, channels, *sizes) = attrs["groups"], in_nchw(plan, plan.problem.result.shape)
     views = {name: view.split(1, channels // groups).placed(range(5), 8) for name, view in conv_outputs(plan).items()}
     views[1] = plan.operand(1).split(0, channels // groups).placed((1, 2, 5, 6, 7), 8)
-    image = (padded_image or plan.operand(0).placed(image_axes(plan), 4)).split(1, weight.shape[1]).placed((0, 1, 5, 3, 4), 8)
+    image = (
+        (padded_image or plan.operand(0).placed(image_axes(plan), 4))
+        .split(1, weight.shape[1])
+        .placed((0, 1, 5, 3, 4), 8)
+    )
     padding = (0, 0) if padded_image else attrs["padding"]
     windows = window_views(plan, image, (3, 4, 6, 7), attrs["stride"], padding, attrs["dilation"])
     views |= windows if any(padding) else {0: windows[0]}

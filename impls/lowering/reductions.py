@@ -15,7 +15,9 @@ from dispatch.impls.lowering.views import NO_MEMORY, View, constant_view, nests
 from dispatch.impls.program import Program, identity
 
 
-def fold_pieces(plan: Plan, program: Program, space: Shape, views: Views, reduced: Collection[int]) -> tuple[Shape, Views]:
+def fold_pieces(
+    plan: Plan, program: Program, space: Shape, views: Views, reduced: Collection[int]
+) -> tuple[Shape, Views]:
     """Launch a program that stores partial values for each piece of each row.
 
     Gives their shape, which has 1 for each reduced axis and a last axis of pieces, and their views.
@@ -97,7 +99,9 @@ def lower(plan: Plan) -> None:
         return _program(plan.signature, role, I32 if length < 2**31 else I64, plan.target.fp64)
 
     def placed(rank: int) -> Views:
-        return {name: view.placed(own, rank) for name, view in outputs.items()} | {"length": constant_view(length, rank)}
+        return {name: view.placed(own, rank) for name, view in outputs.items()} | {
+            "length": constant_view(length, rank)
+        }
 
     if plan.target.fuses(nests(x.shape, reduced, [inputs[0]])[0], sweeps=False):
         plan.launch(program("whole"), x.shape, inputs | placed(rank), reduced)

@@ -33,7 +33,11 @@ class View(NamedTuple):
 
     def broadcast(self, rank: int) -> "View":
         extra = rank - len(self.strides)
-        return self._replace(strides=(0,) * extra + self.strides, axis=self.axis + extra) if extra else self
+        return (
+            View(self.buffer, self.offset, (0,) * extra + self.strides, self.block, self.axis + extra)
+            if extra
+            else self
+        )
 
     def reach(self, axis: int, position: int) -> int:
         if self.block > 1 and axis == self.axis:
@@ -138,15 +142,17 @@ def nests(shape: Shape, reduced: Collection[int], views: Sequence[View]) -> list
         size, side = shape[axis], 2 if axis in reduced else 1
         if size == 1:
             continue
-        blocks = blocked and sorted({view.block for view in blocked if view.axis == axis}, reverse=True)
+        blocks = sorted({view.block for view in blocked if view.axis == axis}, reverse=True) if blocked else []
         if not blocks:
             for box in boxes:
                 box[side].append(Axis(size, strides))  # type: ignore[union-attr]
             continue
         cut = []
         for box in boxes:
-            for start, parts in _pieces(size, blocks):  # type: ignore[arg-type]
-                offsets = tuple(offset + view.reach(axis, start) for offset, view in zip(box.offsets, views, strict=True))
+            for start, parts in _pieces(size, blocks):
+                offsets = tuple(
+                    offset + view.reach(axis, start) for offset, view in zip(box.offsets, views, strict=True)
+                )
                 cut.append(Nest(offsets, list(box.kept), list(box.reduced)))
                 steps = [Axis(n, tuple(view.reach(axis, step) for view in views)) for n, step in parts if n > 1]
                 cut[-1][side].extend(steps)  # type: ignore[union-attr]

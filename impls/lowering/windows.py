@@ -49,7 +49,9 @@ def _unrolled_program(signature: Signature, taps: int, padding_taps: int) -> Pro
     values = [cast(program.load(Tap("image", n), signature.dtypes[0]), dtype) for n in range(taps)]
     if op != "conv2d":
         total = reduce(COMBINE["max" if op == "max_pool2d" else "sum"], values)
-        return program.finish(total) if op == "max_pool2d" else _finish_pool(program, total, program.index("count", I32))
+        return (
+            program.finish(total) if op == "max_pool2d" else _finish_pool(program, total, program.index("count", I32))
+        )
     # The zeros of the padding are multiplied too, as an infinite weight has to make a NaN of them.
     values += [const(0, dtype)] * padding_taps
     weights = [program.load(Tap("weights", n), dtype) for n in range(len(values))]
@@ -59,8 +61,10 @@ def _unrolled_program(signature: Signature, taps: int, padding_taps: int) -> Pro
     return products.with_bias(program, total)
 
 
-def _stretches(size: int, outputs: int, window: int, stride: int, pad: int, dilation: int) -> Iterator[tuple[int, int, Shape, int]]:
-    """Outputs that see the same taps: the first, how many, the taps in the image, and how many are in it or its padding."""
+def _stretches(
+    size: int, outputs: int, window: int, stride: int, pad: int, dilation: int
+) -> Iterator[tuple[int, int, Shape, int]]:
+    """Outputs that see the same taps: the first, how many, the taps in the image, and the divisor of a mean."""
     start = 0
     while start < outputs:
         places = [start * stride - pad + tap * dilation for tap in range(window)]
@@ -83,7 +87,9 @@ def _unrolled(plan: Plan, window: Shape, dilation: Shape, weights: Views) -> Non
         taps = list(itertools.product(rows, columns))
         for n, (row, column) in enumerate(taps):
             place = image.starting_at(2, top * stride[0] - padding[0] + row * dilation[0])
-            views[Tap("image", n)] = moving._replace(offset=place.starting_at(3, left * stride[1] - padding[1] + column * dilation[1]).offset)
+            views[Tap("image", n)] = moving._replace(
+                offset=place.starting_at(3, left * stride[1] - padding[1] + column * dilation[1]).offset
+            )
         others = [tap for tap in weights if tap not in taps]
         views |= {Tap("weights", n): weights[tap] for n, tap in enumerate([*taps, *others] if weights else ())}
         plan.launch(_unrolled_program(plan.signature, len(taps), len(others)), (*shape[:2], height, width), views)
@@ -101,7 +107,9 @@ def pool(plan: Plan) -> None:
     image, padding = plan.operand(0).placed(products.image_axes(plan), 6), attrs["padding"]
     views = products.window_views(plan, image, (2, 3, 4, 5), attrs["stride"], padding, (1, 1))
     views |= {name: view.placed(range(4), 6) for name, view in products.conv_outputs(plan).items()}
-    views["bottom"], views["right"] = (constant_view(views[n].offset + pad, 6) for n, pad in zip(("height", "width"), padding, strict=True))
+    views["bottom"], views["right"] = (
+        constant_view(views[n].offset + pad, 6) for n, pad in zip(("height", "width"), padding, strict=True)
+    )
     shape = (*products.in_nchw(plan, plan.problem.result.shape), *attrs["kernel_size"])
     plan.launch(_guarded_program(plan.signature, products.index_dtype(plan)), shape, views, (4, 5))
 

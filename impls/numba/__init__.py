@@ -1,9 +1,9 @@
 """The CPU back end. Pricing a problem loads neither numba nor LLVM."""
 
 from dispatch.core.implementation import Implementation
-from dispatch.impls.numba.streaming import Streaming
 from dispatch.impls.numba.blas import Blas
 from dispatch.impls.numba.matrix import Tiled
+from dispatch.impls.numba.streaming import Streaming
 from dispatch.impls.numba.winograd import Winograd2, Winograd4
 
 

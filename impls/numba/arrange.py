@@ -39,6 +39,8 @@ TASK = 4096
 MAX_COLUMNS = 1024
 #: Elements of a row, or of a tile of columns, that are expected to stay in the L2 cache between passes.
 CACHED = 1 << 16
+#: The longest row that is summed in float32 alone: a few dozen additions to each lane.
+BRIEF = 256
 #: The longest row whose kept values are stashed.
 MAX_STASH = 1 << 18
 #: The rows of a transposed tile, and the most columns that it has room for. Square tiles of 64 were fastest.
@@ -74,6 +76,8 @@ class Variant(NamedTuple):
     modes: tuple[str, ...]
     changes: tuple[int, ...]
     stashes: bool
+    #: Whether each row is a single run.
+    one_run: bool = True
     #: Whether rows are so short that their sums cannot drift.
     brief: bool = False
     #: The length of transposed runs, if it is under `SQUARE`.
@@ -107,7 +111,11 @@ class Cpu:
             return True
         if nest.across_rows and nest.kept[-1].size not in PERIODS:
             # A tile of columns is walked down for each pass, and only wide ones are walked at the memory's speed.
-            return length <= 256 or (rows >= 16 * MAX_COLUMNS and not sweeps) or (sweeps and length <= 1024 and rows >= 256)
+            return (
+                length <= 256
+                or (rows >= 16 * MAX_COLUMNS and not sweeps)
+                or (sweeps and length <= 1024 and rows >= 256)
+            )
         if nest.across_rows:
             rows //= nest.kept[-1].size
         elif len(nest.reduced) > 1 and nest.reduced[-1].size < 128 and _is_interleaved(nest):
@@ -159,8 +167,15 @@ def _map_axes(launch: Launch, unit: Axis) -> tuple[list[Axis], Axis, Axis, bool]
 
 
 def _changes(run: Axis, runs: list[Axis]) -> tuple[int, ...]:
-    others = [any(strides) for strides in zip(*[axis.strides for axis in runs], strict=True)] or [False] * len(run.strides)
-    return tuple([EACH_ELEMENT if stride else EACH_RUN if other else EACH_ROW for stride, other in zip(run.strides, others, strict=True)])
+    others = [any(strides) for strides in zip(*[axis.strides for axis in runs], strict=True)] or [False] * len(
+        run.strides
+    )
+    return tuple(
+        [
+            EACH_ELEMENT if stride else EACH_RUN if other else EACH_ROW
+            for stride, other in zip(run.strides, others, strict=True)
+        ]
+    )
 
 
 def _along_rows(launch: Launch, kept: list[Axis], runs: list[Axis], run: Axis, short: Axis, piece: int) -> Arrangement:
@@ -174,7 +189,9 @@ def _along_rows(launch: Launch, kept: list[Axis], runs: list[Axis], run: Axis, s
     workspace = 8 * (piece * period + 16 * math.lcm(lanes, period)) if stashes else 0
     block = max(1, TASK // (piece * period))
     tasks = volume(kept) * -(-rows.size // block) * -(-volume(runs) * run.size // piece)
-    variant = Variant(False, lanes, period, tuple(modes), changes, stashes)
+    variant = Variant(
+        False, lanes, period, tuple(modes), changes, stashes, not runs, bool(program.stages) and piece * period <= BRIEF
+    )
     return Arrangement(launch, variant, kept, rows, runs, run, short, piece, block, tasks, workspace)
 
 
@@ -187,14 +204,20 @@ def _down_columns(launch: Launch, kept: list[Axis], runs: list[Axis], run: Axis)
                 modes[slot] = INTERLEAVED if rows.strides[slot] == run.size < SQUARE else TURNED
     turned = modes.count(TURNED) + modes.count(INTERLEAVED)
     wanted = CACHED // piece if program.sweeps or len(program.stages) > 1 else MAX_COLUMNS
-    wanted = TASK // (2 * piece) if turned else max(64, min(wanted, max(TASK // piece, launch.nest.rows * launch.pieces // 32)))
+    wanted = (
+        TASK // (2 * piece)
+        if turned
+        else max(64, min(wanted, max(TASK // piece, launch.nest.rows * launch.pieces // 32)))
+    )
     block = _even(rows.size, min(wanted, MAX_COLUMNS) // 32 * 32, 32)
     stash = piece * -(-block // 32) * 32
     stashes = "keep" in program.ops and stash <= MAX_STASH
     workspace = 8 * MAX_COLUMNS * sum([len(stage.folds) + len(stage.first) for stage in program.stages])
     workspace += turned * TILE_BYTES + 8 * stash * stashes
     short_run = run.size if turned and run.size < SQUARE else 0
-    variant = Variant(True, lanes_of(program), 1, tuple(modes), _changes(run, runs), stashes, piece <= MAX_TURNED, short_run)
+    variant = Variant(
+        True, lanes_of(program), 1, tuple(modes), _changes(run, runs), stashes, not runs, piece <= MAX_TURNED, short_run
+    )
     tasks = volume(kept) * -(-rows.size // block) * launch.pieces
     return Arrangement(launch, variant, kept, rows, runs, run, _unit(launch), piece, block, tasks, workspace)
 
@@ -218,13 +241,15 @@ def arrange(launch: Launch) -> Arrangement:
                 return _along_rows(launch, kept[:-1], runs, run, kept[-1], launch.piece)
             return _down_columns(launch, kept, runs, run)
         # The ends of a short row cost more than turning it on its side does.
-        longest = MAX_TURNED // 2 if program.sweeps else MAX_TURNED
+        longest = 3 * MAX_TURNED // 4 if program.sweeps else MAX_TURNED
         if (nest.length <= longest or run.size < 4) and kept[-1].size >= 16:
             return _down_columns(launch, kept, runs, run)
     return _along_rows(launch, kept, runs, run, unit, launch.piece)
 
 
-def in_blocks(launch: Launch, outer: list[Axis], rows: Axis, run: Axis, block: int, piece: int, turned: bool) -> Arrangement:
+def in_blocks(
+    launch: Launch, outer: list[Axis], rows: Axis, run: Axis, block: int, piece: int, turned: bool
+) -> Arrangement:
     """A map whose tasks are `block` rows by `piece` elements."""
     program, modes, workspace = launch.program, [_mode(stride, 0, 1) for stride in run.strides], 0
     for slot, mode in enumerate(modes):
@@ -248,7 +273,13 @@ def table(arranged: Arrangement, arguments: int, streams: bool) -> list[int]:
     numbers = [-(-length // piece), piece, length, run.size, -(-rows.size // block), block, rows.size]
     numbers += (len(outer), len(runs), streams)
     sizes = launch.program.itemsizes
-    fields = (launch.program.distances(launch.nest.offsets), launch.piece_strides, rows.strides, run.strides, short.strides)
+    fields = (
+        launch.program.distances(launch.nest.offsets),
+        launch.piece_strides,
+        rows.strides,
+        run.strides,
+        short.strides,
+    )
     for buffer, size, offset, a, b, c, d in zip(launch.buffers, sizes, *fields, strict=True):
         numbers += (buffer if buffer >= 0 else arguments, offset * size, a * size, b * size, c * size, d * size)
     for axis in (*reversed(outer), *reversed(runs)):

@@ -20,7 +20,7 @@ from dispatch.core.problem import Problem
 from dispatch.impls.lowering import products
 from dispatch.impls.lowering.plan import Plan
 from dispatch.impls.lowering.views import view_of
-from dispatch.impls.numba import arrange
+from dispatch.impls.numba import arrange, threads
 from dispatch.impls.numba.streaming import Load, Threaded, job_of, load_of
 
 #: The fewest rows or columns in one thread's part.
@@ -78,7 +78,9 @@ class Blas(Threaded):
     def _epilogue(self, problem: Problem) -> Plan:
         """The product is the tensor after the result."""
         plan, shape = Plan(problem, arrange.Cpu()), problem.result.shape
-        views = products.matmul_outputs(plan) | {"product": view_of(len(problem.operands) + 1, contiguous(shape, dtypes.F32))}
+        views = products.matmul_outputs(plan) | {
+            "product": view_of(len(problem.operands) + 1, contiguous(shape, dtypes.F32))
+        }
         plan.launch(products.epilogue(plan.signature), shape, views)
         return plan
 
@@ -101,19 +103,22 @@ class Blas(Threaded):
         return [own, *(load_of(arrange.arrange(launch)) for launch in self._epilogue(problem).launches)]
 
     def build(self, problem: Problem) -> Kernel:
-        from dispatch.impls.numba import threads
-
         plan, shape, parts = self._epilogue(problem), problem.result.shape, self._parts(problem)
         arguments, dtype = len(problem.operands) + 2, dtypes.carrier(problem.steps[0].compute)
         jobs = [job_of(arrange.arrange(launch), arguments) for launch in plan.launches]
-        finish, allocate = threads.bind(jobs, arguments, plan.scratch_bytes, self.threads, True), arrays.allocator(contiguous(shape, dtype))
+        finish, allocate = (
+            threads.bind(jobs, arguments, plan.scratch_bytes, self.threads, True),
+            arrays.allocator(contiguous(shape, dtype)),
+        )
         length, whole = max(shape[-2:]), slice(None)
         cuts = [slice(length * n // parts, length * (n + 1) // parts) for n in range(parts)]
         blocks = [(cut, whole) if shape[-2] >= shape[-1] else (whole, cut) for cut in cuts]
 
         def kernel(*tensors: np.ndarray) -> None:
             a, b, product = tensors[0].astype(dtype, copy=False), tensors[1].astype(dtype, copy=False), allocate()
-            mine, *others = [(a[..., rows, :], b[..., columns], product[..., rows, columns]) for rows, columns in blocks]
+            mine, *others = [
+                (a[..., rows, :], b[..., columns], product[..., rows, columns]) for rows, columns in blocks
+            ]
             with _on_one_thread():
                 futures = [_executor().submit(_multiply, *part) for part in others]
                 try:

@@ -83,7 +83,11 @@ def sorted_axes(shape: tuple[int, ...], reduced: Sequence[int], views: Views, ep
 
 def panels_of(axes: Axes, width: int) -> tuple[tuple[int, ...], View, View, int]:
     """For packing B from buffer 0 into buffer 1: the space, the two views, and the packed elements."""
-    own = [*(Axis(axis.size if axis.strides[-1] else 1, axis.strides) for axis in axes.batch), axes.columns, *axes.inner]
+    own = [
+        *(Axis(axis.size if axis.strides[-1] else 1, axis.strides) for axis in axes.batch),
+        axes.columns,
+        *axes.inner,
+    ]
     place, step, strides = len(axes.batch), width, []
     for n, axis in reversed(list(enumerate(own))):
         strides.append(step if axis.size > 1 or n == place else 0)
@@ -97,7 +101,9 @@ def _parts(total: int, most: int, multiple: int) -> int:
 
 
 @lru_cache(maxsize=256)
-def _block(rows: int, columns: int, inner: int, batches: int, size: int, registers: Registers, threads: int) -> tuple[int, int]:
+def _block(
+    rows: int, columns: int, inner: int, batches: int, size: int, registers: Registers, threads: int
+) -> tuple[int, int]:
     """The block of a task that lets the busiest thread end soonest. Each block reads its edges of A and B anew."""
     room, stretch = host.facts().l2_bytes // size, min(inner, STRETCH_BYTES // size)
     # A stretch of the panels and the block itself share the L2 cache. When all of B stays there, L1 is the place.
@@ -105,10 +111,15 @@ def _block(rows: int, columns: int, inner: int, batches: int, size: int, registe
     area = 6144 if inner * columns <= room // 2 else room // 4
     options = []
     for wide in {_parts(columns, widest >> shift, registers.width) for shift in range(5)}:
-        for tall in {_parts(rows, min(area // wide, TURN_COLUMNS - registers.rows) >> shift, registers.rows) for shift in range(4)}:
+        for tall in {
+            _parts(rows, min(area // wide, TURN_COLUMNS - registers.rows) >> shift, registers.rows)
+            for shift in range(4)
+        }:
             tasks = batches * -(-rows // tall) * -(-columns // wide)
             # Half a task more for threads that do not start or run evenly.
-            options.append(((-(-tasks // threads) + (threads > 1) / 2) * (tall * wide + 6 * tall + 8 * wide), tall, wide))
+            options.append(
+                ((-(-tasks // threads) + (threads > 1) / 2) * (tall * wide + 6 * tall + 8 * wide), tall, wide)
+            )
     return min(options)[1:]
 
 
@@ -140,14 +151,20 @@ def pitch_of(wide: int, dtype: np.dtype) -> int:
 def tiling(axes: Axes, views: Views, epilogue: Program, dtype: np.dtype, threads: int, block_buffer: int) -> Tiling:
     registers, rows = registers_for(axes.columns.size, dtype), volume(axes.rows)
     # A few rows need no more than themselves, and a lower tile may leave fewer rows over.
-    heights = [registers.rows, registers.rows - 1] if (registers.rows - 1) * registers.vectors >= 10 else [registers.rows]
+    heights = (
+        [registers.rows, registers.rows - 1] if (registers.rows - 1) * registers.vectors >= 10 else [registers.rows]
+    )
     height = min(heights, key=lambda n: -(-rows // n) * (n + 0.1))
     registers = registers._replace(rows=min(height, rows))
-    tall, wide = _block(rows, axes.columns.size, volume(axes.inner), volume(axes.batch), dtype.itemsize, registers, threads)
+    tall, wide = _block(
+        rows, axes.columns.size, volume(axes.inner), volume(axes.batch), dtype.itemsize, registers, threads
+    )
     names = [slot.name for slot in epilogue.slots]
 
     def for_map(size: int, strides: Sequence[int], in_block: int) -> Axis:
-        return Axis(size, tuple(in_block if name == "product" else stride for name, stride in zip(names, strides, strict=False)))
+        return Axis(
+            size, tuple(in_block if name == "product" else stride for name, stride in zip(names, strides, strict=False))
+        )
 
     down, across = for_map(rows, axes.rows[-1].strides, pitch_of(wide, dtype)), for_map(*axes.columns, 1)
     outer = [for_map(*axis, 0) for axis in axes.batch if axis.size > 1]
@@ -155,7 +172,9 @@ def tiling(axes: Axes, views: Views, epilogue: Program, dtype: np.dtype, threads
     buffers = tuple(block_buffer if name == "product" else views[name].buffer for name in names)
     launch = Launch(epilogue, buffers, Nest(axes.offsets[:-2], [*outer, down, across], []), 1, (0,) * len(names))
     shape = (across, down, wide, tall) if turned else (down, across, tall, wide)
-    return Tiling(axes, registers, dtype, views[0].buffer, tall, wide, arrange.in_blocks(launch, outer, *shape, turned), turned)
+    return Tiling(
+        axes, registers, dtype, views[0].buffer, tall, wide, arrange.in_blocks(launch, outer, *shape, turned), turned
+    )
 
 
 def stretch_of(tiled: Tiling) -> int:
@@ -163,9 +182,16 @@ def stretch_of(tiled: Tiling) -> int:
     return STRETCH_BYTES // tiled.dtype.itemsize * (8 if tiled.sizes[1] <= tiled.registers.rows else 1)
 
 
-def table(tiled: Tiling, kernels: Sequence[int], map_table: Sequence[int], b_buffer: int, arguments: int) -> tuple[list[int], int]:
+def table(
+    tiled: Tiling, kernels: Sequence[int], map_table: Sequence[int], b_buffer: int, arguments: int
+) -> tuple[list[int], int]:
     """The table of tile.run_tasks, and the bytes of its workspace."""
-    axes, registers, size, (batches, rows, columns, inner) = tiled.axes, tiled.registers, tiled.dtype.itemsize, tiled.sizes
+    axes, registers, size, (batches, rows, columns, inner) = (
+        tiled.axes,
+        tiled.registers,
+        tiled.dtype.itemsize,
+        tiled.sizes,
+    )
     *outer, run = merged([Axis(axis.size, axis.strides[-2:-1]) for axis in axes.inner])
     if run.strides[0] != 1:
         outer, run = [*outer, run], Axis(1, (1,))
@@ -175,22 +201,52 @@ def table(tiled: Tiling, kernels: Sequence[int], map_table: Sequence[int], b_buf
     packed = panels_of(axes, registers.width)[2].strides
     lists = [
         segments.tolist(),
-        [n for axis, b in zip(axes.batch[::-1], packed[len(axes.batch) - 1 :: -1], strict=True) for n in (axis.size, axis.strides[-2] * size, b * size)],
+        [
+            n
+            for axis, b in zip(axes.batch[::-1], packed[len(axes.batch) - 1 :: -1], strict=True)
+            for n in (axis.size, axis.strides[-2] * size, b * size)
+        ],
         [n for axis in reversed(axes.rows) for n in (axis.size, axis.strides[-2] * size, 0)],
         map_table,
     ]
     pitch, stretch = pitch_of(tiled.wide, tiled.dtype), _parts(inner, stretch_of(tiled), 4)
-    words = [*kernels, arguments, size, tiled.a_buffer if tiled.a_buffer >= 0 else arguments, axes.offsets[-2] * size, b_buffer]
-    words += (rows, columns, inner, run.size, registers.rows, registers.width * size, stretch, tiled.tall, tiled.wide, pitch)
+    words = [
+        *kernels,
+        arguments,
+        size,
+        tiled.a_buffer if tiled.a_buffer >= 0 else arguments,
+        axes.offsets[-2] * size,
+        b_buffer,
+    ]
+    words += (
+        rows,
+        columns,
+        inner,
+        run.size,
+        registers.rows,
+        registers.width * size,
+        stretch,
+        tiled.tall,
+        tiled.wide,
+        pitch,
+    )
     counts = (batches, -(-rows // tiled.tall), -(-columns // tiled.wide))
     # Each thread gets a range of tasks, so the outermost count is the one that divides the data among their caches.
     order = (0, 1, 2) if inner * columns * size <= host.facts().l2_bytes // 2 or rows > columns else (0, 2, 1)
     order = (1, 0, 2) if rows > columns and axes.rows[-1].strides[-2] > axes.batch[0].strides[-2] else order
     words += (*counts, *dense_strides(counts, order), tiled.turned, len(axes.batch), len(axes.rows))
     launch = tiled.epilogue.launch
-    result_size, prefetches = launch.program.itemsizes[0], launch.buffers[0] >= 0 and volume(axes.batch) == 1 and not tiled.turned
+    result_size, prefetches = (
+        launch.program.itemsizes[0],
+        launch.buffers[0] >= 0 and volume(axes.batch) == 1 and not tiled.turned,
+    )
     words += (max(launch.buffers[0], 0), axes.rows[-1].strides[0] * result_size, tiled.wide * result_size * prefetches)
     words += (8 * (TABLE_WORDS + sum(map(len, lists[:n]))) for n in range(len(lists)))
-    areas = [8 * (STATE_WORDS + arguments + 2), 8 * (tiled.tall + registers.rows), tiled.tall * pitch * size, tiled.epilogue.workspace_bytes]
+    areas = [
+        8 * (STATE_WORDS + arguments + 2),
+        8 * (tiled.tall + registers.rows),
+        tiled.tall * pitch * size,
+        tiled.epilogue.workspace_bytes,
+    ]
     ends = np.cumsum([64 * math.ceil(area / 64) for area in areas]).tolist()
     return [*words, *ends[:-1], *(n for part in lists for n in part)], ends[-1]

@@ -1,6 +1,5 @@
 """The hooks of the skeleton in which each lane is a row of its own."""
 
-
 import numpy as np
 from llvmlite import ir
 
@@ -27,10 +26,20 @@ class ColumnEmitter(Emitter):
         self.turned = [slot for slot, mode in enumerate(variant.modes) if mode in (TURNED, INTERLEAVED)]
         self._kept = [node for stage in program.stages for node in (*stage.first, *stage.folds)]
 
-    def access(self, builder: Builder, slot: int, base: str, step: ir.Value | None, lanes: int, count: ir.Value) -> Access:
+    def access(
+        self, builder: Builder, slot: int, base: str, step: ir.Value | None, lanes: int, count: ir.Value
+    ) -> Access:
         stride = self.field(builder, slot, arrange.ROW_STRIDE)
         if slot in self.turned:
-            return Access(builder, self.program.slots[slot].dtype, DENSE, self._in_tile(builder, slot, step), stride, WORD(0), lanes)
+            return Access(
+                builder,
+                self.program.slots[slot].dtype,
+                DENSE,
+                self._in_tile(builder, slot, step),
+                stride,
+                WORD(0),
+                lanes,
+            )
         address = advanced(builder, self.pointer(builder, base, slot), self.get(builder, "column"), stride)
         if step is not None:
             address = advanced(builder, address, step, self.field(builder, slot, arrange.STRIDE))
@@ -79,7 +88,12 @@ class ColumnEmitter(Emitter):
         for slot in (slot for slot in self.turned if self.program.slots[slot].use == use):
             size, stride = self.program.itemsizes[slot], self.field(builder, slot, arrange.ROW_STRIDE)
             dtype, count = F32 if size == 4 else np.dtype(f"u{size}"), self.get(builder, "columns left")
-            corner = advanced(builder, advanced(builder, self.pointer(builder, "run", slot), self.get(builder, "column"), stride), step, size)
+            corner = advanced(
+                builder,
+                advanced(builder, self.pointer(builder, "run", slot), self.get(builder, "column"), stride),
+                step,
+                size,
+            )
             mode = DENSE if self.variant.modes[slot] == INTERLEAVED else CHUNKS
             rows = Access(builder, dtype, mode, corner, stride, WORD(size), SQUARE, short or 1, count)
             lines = [self._in_tile(builder, slot, builder.add(step, WORD(n))) for n in range(short or SQUARE)]
@@ -90,7 +104,9 @@ class ColumnEmitter(Emitter):
                     write(builder, line, shuffle(builder, block, range(n, short * SQUARE, short)))
             elif short:
                 block = join(builder, [read(builder, line, kind) for line in lines])
-                rows.store(shuffle(builder, block, [lane % short * SQUARE + lane // short for lane in range(short * SQUARE)]))
+                rows.store(
+                    shuffle(builder, block, [lane % short * SQUARE + lane // short for lane in range(short * SQUARE)])
+                )
             else:
                 sources, targets = (rows.lane_addresses(partial=True), lines)[:: 1 if use == "load" else -1]
                 square = memory.transposed(builder, [read(builder, source, kind) for source in sources])

@@ -24,7 +24,7 @@ def inline(function: Callable[..., Any]) -> Any:
     return registry.CPUDispatcher(function, targetoptions={"nopython": True, "inline": "always"})
 
 
-def hook(emit: Callable[..., Any]) -> Any:
+def hook(emit: Any) -> Any:
     """A function for numba code whose body `emit(builder, *integers)` writes. It gives what `emit` gives, or 0."""
     parameters = inspect.signature(emit).parameters.values()
     count = sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters) - 1

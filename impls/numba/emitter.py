@@ -6,6 +6,7 @@ then turns into registers.
 
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 from llvmlite import ir
@@ -20,7 +21,7 @@ from dispatch.impls.numba.memory import Access, advanced, read, write
 from dispatch.impls.numba.vectors import BIT, LANE, Evaluator, any_lane, element_type, in_step, shuffle, tile
 from dispatch.impls.program import COMBINE, Program, Stage, identity, is_fold
 
-Builder = ir.IRBuilder
+Builder: TypeAlias = ir.IRBuilder
 
 
 class Emitter:
@@ -68,7 +69,9 @@ class Emitter:
         address = self.get(builder, base, self.leaders[slot])
         if self.leaders[slot] == slot:
             return address
-        distance = advanced(builder, self.get(builder, "table"), arrange.HEADER + slot * arrange.FIELDS + arrange.OFFSET, 8)
+        distance = advanced(
+            builder, self.get(builder, "table"), arrange.HEADER + slot * arrange.FIELDS + arrange.OFFSET, 8
+        )
         return builder.add(address, read(builder, distance, WORD))
 
     def roots(self, stage: Stage | None) -> Sequence[Expr]:
@@ -145,9 +148,15 @@ class Emitter:
             self.put(builder, advanced(builder, self.get(builder, "task", slot), row, stride), "row", slot)
 
     def seek_run(self, builder: Builder, run: ir.Value) -> None:
-        self._seek(builder, run, True, "row", "run")
+        if not self.variant.one_run:
+            self._seek(builder, run, True, "row", "run")
+            return
+        for slot in self.slots:
+            self.put(builder, self.get(builder, "row", slot), "run", slot)
 
-    def access(self, builder: Builder, slot: int, base: str, step: ir.Value | None, lanes: int, count: ir.Value) -> Access:
+    def access(
+        self, builder: Builder, slot: int, base: str, step: ir.Value | None, lanes: int, count: ir.Value
+    ) -> Access:
         """The slot at element `step` of the "row" or "run", or with None at whatever does not change along it."""
         raise NotImplementedError
 
@@ -220,7 +229,9 @@ class Emitter:
             return replace(access, address=moved).load()
         starts = access.lane_addresses(access.count is not None)
         moves = [builder.extract_element(offsets, LANE(lane)) for lane in range(len(starts))]
-        return access.as_value(access.from_scalars([advanced(builder, a, b, size) for a, b in zip(starts, moves, strict=True)]))
+        return access.as_value(
+            access.from_scalars([advanced(builder, a, b, size) for a, b in zip(starts, moves, strict=True)])
+        )
 
     def _settled(self, stage: Stage | None, changes: int) -> list[Expr]:
         """The largest expressions of a pass that change no more often than `changes` says."""
@@ -228,9 +239,13 @@ class Emitter:
         def stops(node: Expr) -> bool:
             return self._changes[node] <= changes or (stage is None and node in self._stashed)
 
-        return [node for node in walk(self.roots(stage), stops) if self._changes[node] <= changes and node.op != "const"]
+        return [
+            node for node in walk(self.roots(stage), stops) if self._changes[node] <= changes and node.op != "const"
+        ]
 
-    def settle(self, builder: Builder, *, stage: Stage | None, changes: int = EACH_RUN, after_row: bool = False) -> None:
+    def settle(
+        self, builder: Builder, *, stage: Stage | None, changes: int = EACH_RUN, after_row: bool = False
+    ) -> None:
         """Compute those ahead of the loop. `after_row` says that it was done for the row already."""
         known = self._settled(stage, EACH_ROW) if after_row else ()
         evaluate = self.evaluator(builder, "row" if changes == EACH_ROW else "run", settled=known)
@@ -273,8 +288,10 @@ class Emitter:
             for part in range(self.unroll):
                 self.put(builder, evaluate(identity(fold.value, fold.dtype)), "partial", fold, part)
 
-    def elements(self, builder: Builder, steps: Sequence[ir.Value], count: ir.Value | None, stage: Stage | None) -> None:
-        """The vectors of a pass that start at `steps`. All their loads come before their stores, which may be in place."""
+    def elements(
+        self, builder: Builder, steps: Sequence[ir.Value], count: ir.Value | None, stage: Stage | None
+    ) -> None:
+        """The vectors of a pass that start at `steps`. All loads come before the stores, which may be in place."""
         lanes, period = self.lanes, self.variant.period
         evaluators = [self.evaluator(builder, "run", lanes, step, count, stage) for step in steps]
         results = [in_step(evaluators, root) for root in self.roots(stage)]
@@ -308,7 +325,9 @@ class Emitter:
                 parts = [combined(a, b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
             value, dtype = parts[0], self.total_dtype(fold)
             while (size := value.type.count) > self.row_lanes:
-                value = combined(shuffle(builder, value, range(size // 2)), shuffle(builder, value, range(size // 2, size)))
+                value = combined(
+                    shuffle(builder, value, range(size // 2)), shuffle(builder, value, range(size // 2, size))
+                )
             value = self.evaluator(builder, "run").of(lambda x, dtype=dtype: cast(x, dtype), fold.dtype, value)
             total = self.row_value(builder, fold, dtype)
             builder.store(combined(builder.load(total, align=1), value, dtype), total, align=1)

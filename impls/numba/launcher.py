@@ -1,4 +1,4 @@
-"""The native half of threads.py: what the caller runs, and what each worker runs. All values are addresses or counts."""
+"""The native half of threads.py: what the caller runs, and what each worker runs."""
 
 import os
 from typing import Any
@@ -39,7 +39,9 @@ def _pause(builder: ir.IRBuilder, spins: ir.Value) -> None:
 load = hook(lambda builder, base, index: builder.load_atomic(_word(builder, base, index), "acquire", 8))
 store, pause = hook(_store), hook(_pause)
 fetch_add = hook(lambda builder, base, index, n: builder.atomic_rmw("add", _word(builder, base, index), n, "monotonic"))
-exchange = hook(lambda builder, base, index, new: builder.atomic_rmw("xchg", _word(builder, base, index), new, "seq_cst"))
+exchange = hook(
+    lambda builder, base, index, new: builder.atomic_rmw("xchg", _word(builder, base, index), new, "seq_cst")
+)
 replace = hook(
     lambda builder, base, index, old, new: builder.extract_value(
         builder.cmpxchg(_word(builder, base, index), old, new, "seq_cst"), 1
@@ -57,7 +59,11 @@ def _c_function(name: str, arguments: int) -> Any:
     return hook(emits[arguments])
 
 
-allocate, free, no_memory = _c_function("PyMem_RawMalloc", 1), _c_function("PyMem_RawFree", 1), _c_function("PyErr_NoMemory", 0)
+allocate, free, no_memory = (
+    _c_function("PyMem_RawMalloc", 1),
+    _c_function("PyMem_RawFree", 1),
+    _c_function("PyErr_NoMemory", 0),
+)
 release_gil, take_gil = _c_function("PyEval_SaveThread", 0), _c_function("PyEval_RestoreThread", 1)
 sleep_on, ring = _c_function("PyThread_acquire_lock", 2), _c_function("PyThread_release_lock", 1)
 add_reference = _c_function("Py_IncRef", 1)
@@ -73,7 +79,11 @@ def take_tasks(pool: int, me: int) -> None:
     """A thread's own share first, which is where its cache is warm from the call before, and then the others'."""
     launch, threads, grain = load(pool, layout.JOB_LAUNCH), load(pool, layout.JOB_THREADS), load(pool, layout.JOB_GRAIN)
     workspace = load(pool, layout.JOB_WORKSPACE) + me * load(pool, layout.JOB_WORKSPACE_BYTES)
-    kernel, table, pointers = load(launch, layout.KERNEL), launch + 8 * layout.LAUNCH_WORDS, load(pool, layout.JOB_POINTERS)
+    kernel, table, pointers = (
+        load(launch, layout.KERNEL),
+        launch + 8 * layout.LAUNCH_WORDS,
+        load(pool, layout.JOB_POINTERS),
+    )
     turn = 0
     while turn < threads:
         share = line_of(pool, (me + turn) % threads)

@@ -15,7 +15,7 @@ from dispatch.impls.lowering.elementwise import zero_program
 from dispatch.impls.lowering.movement import plain_copy_program
 from dispatch.impls.lowering.plan import Launch, Plan
 from dispatch.impls.lowering.views import View
-from dispatch.impls.numba import arrange, blocking
+from dispatch.impls.numba import arrange, blocking, native, threads
 from dispatch.impls.numba.blocking import Axes, Tiling
 from dispatch.impls.numba.streaming import Load, Threaded, job_of, load_of
 
@@ -23,7 +23,7 @@ NHWC = (0, 2, 3, 1)
 
 
 class Recipe(NamedTuple):
-    """Two native calls: one packs operand 1, and is made only once for a constant; the other takes that as a last tensor."""
+    """Two native calls: one packs operand 1, only once for a constant; the other takes that as a last tensor."""
 
     packing: Plan
     packed_size: int
@@ -36,11 +36,20 @@ def copy_padded(plan: Plan, image: View, shape: Shape, target: View, padded: Sha
     dtype = dtypes.carrier(plan.step.compute)
     top, left = before
     height, width = min(shape[2], padded[2] - top), min(shape[3], padded[3] - left)
-    borders = [(0, top, 0, padded[3]), (top + height, padded[2], 0, padded[3]), (top, top + height, 0, left), (top, top + height, left + width, padded[3])]
+    borders = [
+        (0, top, 0, padded[3]),
+        (top + height, padded[2], 0, padded[3]),
+        (top, top + height, 0, left),
+        (top, top + height, left + width, padded[3]),
+    ]
     for first_row, end_row, first_column, end_column in borders:
         if end_row > first_row and end_column > first_column:
             view = target.starting_at(2, first_row).starting_at(3, first_column)
-            plan.launch(zero_program(dtype.itemsize), (*shape[:2], end_row - first_row, end_column - first_column), {"lanes": view})
+            plan.launch(
+                zero_program(dtype.itemsize),
+                (*shape[:2], end_row - first_row, end_column - first_column),
+                {"lanes": view},
+            )
     views: Any = {"source": image, "target": target.starting_at(2, top).starting_at(3, left)}
     plan.launch(plain_copy_program(plan.problem.operands[0].dtype, dtype), (*shape[:2], height, width), views)
 
@@ -81,7 +90,7 @@ def _packing(problem: Problem, axes: Axes, width: int) -> tuple[Plan, int]:
     return packing, size
 
 
-def direct_recipe(problem: Problem, threads: int) -> Recipe:
+def direct_recipe(problem: Problem, thread_count: int) -> Recipe:
     if "tile axes" not in problem.memo:
         plan = Plan(problem, arrange.Cpu())
         shape, reduced, views = _with_readable_rows(plan)
@@ -90,8 +99,8 @@ def direct_recipe(problem: Problem, threads: int) -> Recipe:
         problem.memo["tile axes"] = plan, views, axes, _packing(problem, axes, width)
     plan, views, axes, packing = problem.memo["tile axes"]
     dtype, block_buffer = dtypes.carrier(plan.step.compute), len(problem.operands) + 3
-    tiled = blocking.tiling(axes, views, products.epilogue(plan.signature), dtype, threads, block_buffer)
-    return Recipe(*packing, [*plan.launches, tiled], plan.scratch_bytes)
+    tiled = blocking.tiling(axes, views, products.epilogue(plan.signature), dtype, thread_count, block_buffer)
+    return Recipe(packing[0], packing[1], [*plan.launches, tiled], plan.scratch_bytes)
 
 
 def _tile_load(tiled: Tiling) -> Load:
@@ -114,9 +123,7 @@ def recipe_loads(recipe: Recipe, problem: Problem) -> list[Load]:
     return [_tile_load(step) if isinstance(step, Tiling) else load_of(arrange.arrange(step)) for step in steps]
 
 
-def _tile_job(tiled: Tiling, arguments: int) -> Any:
-    from dispatch.impls.numba import native, threads
-
+def _tile_job(tiled: Tiling, arguments: int) -> threads.Job:
     def define(name: str) -> Callable[..., int]:
         from dispatch.impls.numba import tile
 
@@ -128,12 +135,15 @@ def _tile_job(tiled: Tiling, arguments: int) -> Any:
     return threads.Job(native.address("tile tasks", lambda: define("tasks")), tiled.tasks, table, workspace)
 
 
-def bind_recipe(recipe: Recipe, problem: Problem, thread_count: int, name: str) -> tuple[Callable[[np.ndarray], np.ndarray], Kernel]:
+def bind_recipe(
+    recipe: Recipe, problem: Problem, thread_count: int, name: str
+) -> tuple[Callable[[np.ndarray], np.ndarray], Kernel]:
     """The function that gives operand 1 packed, and the kernel that takes that after the problem's own tensors."""
-    from dispatch.impls.numba import threads
-
     arguments, dtype = len(problem.operands) + 2, dtypes.carrier(problem.steps[0].compute)
-    jobs = [_tile_job(step, arguments) if isinstance(step, Tiling) else job_of(arrange.arrange(step), arguments) for step in recipe.steps]
+    jobs = [
+        _tile_job(step, arguments) if isinstance(step, Tiling) else job_of(arrange.arrange(step), arguments)
+        for step in recipe.steps
+    ]
     packing_jobs = [job_of(arrange.arrange(launch), 2) for launch in recipe.packing.launches]
     fill = threads.bind(packing_jobs, 2, recipe.packing.scratch_bytes, thread_count, True)
     allocate = arrays.allocator(contiguous((recipe.packed_size,), dtype))

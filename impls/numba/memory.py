@@ -90,7 +90,9 @@ class Access:
 
     def lane_addresses(self, partial: bool) -> list[ir.Value]:
         starts = [self._group_address(group, partial) for group in range(self.groups)]
-        return [advanced(self.builder, start, lane, self.lane_stride) for start in starts for lane in range(self.period)]
+        return [
+            advanced(self.builder, start, lane, self.lane_stride) for start in starts for lane in range(self.period)
+        ]
 
     def _can_mask(self) -> bool:
         return self.mode == DENSE and ("avx512bw" if self.dtype.itemsize < 4 else "avx") in features()
@@ -99,7 +101,9 @@ class Access:
         builder = self.builder
         pointer = builder.inttoptr(self.address, self.kind.as_pointer())
         mask = first_lanes(builder, self.count, self.groups, self.period)
-        return declared(builder, f"llvm.masked.{verb}.{mangled(self.kind)}.p0", result, *before, pointer, LANE(1), mask, *after)
+        return declared(
+            builder, f"llvm.masked.{verb}.{mangled(self.kind)}.p0", result, *before, pointer, LANE(1), mask, *after
+        )
 
     def from_scalars(self, addresses: list[ir.Value]) -> ir.Value:
         value = ir.Constant(self._vector(len(addresses)), ir.Undefined)
@@ -112,7 +116,9 @@ class Access:
         if partial and self._can_mask():
             return self._masked("load", self.kind, [], [ir.Constant(self.kind, None)])
         if self.mode == CHUNKS:
-            return join(builder, [read(builder, self._group_address(g, partial), self._vector(period)) for g in range(groups)])
+            return join(
+                builder, [read(builder, self._group_address(g, partial), self._vector(period)) for g in range(groups)]
+            )
         if partial or self.mode not in (DENSE, PLANES):
             return self.from_scalars(self.lane_addresses(partial))
         if self.mode == DENSE:

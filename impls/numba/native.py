@@ -19,7 +19,7 @@ _lock = ForkSafeLock()
 
 
 @cache
-def _toolchain() -> str:
+def toolchain() -> str:
     """All that changes the code besides the kernel itself."""
     import llvmlite
     import llvmlite.binding as llvm
@@ -45,7 +45,7 @@ def address(key: str, define: Callable[[], Any]) -> int:
     if key not in _addresses:
         with _lock:
             if key not in _addresses:
-                _addresses[key] = _load(disk.cached(_toolchain() + key, compile_))
+                _addresses[key] = _load(disk.cached(toolchain() + key, compile_))
                 loaded_kernels.add(key)
     return _addresses[key]
 

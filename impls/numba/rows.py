@@ -28,7 +28,9 @@ class RowEmitter(Emitter):
             self.unroll = {1: 4, 2: 2}.get(self.lanes // variant.lanes, 1)
         self._turned = [slot for slot, mode in enumerate(variant.modes) if mode == TURNED]
 
-    def access(self, builder: Builder, slot: int, base: str, step: ir.Value | None, lanes: int, count: ir.Value) -> Access:
+    def access(
+        self, builder: Builder, slot: int, base: str, step: ir.Value | None, lanes: int, count: ir.Value
+    ) -> Access:
         dtype, mode, period = self.program.slots[slot].dtype, self.variant.modes[slot], self.variant.period
         stride, lane_stride = (self.field(builder, slot, field) for field in (arrange.STRIDE, arrange.LANE_STRIDE))
         address = self.pointer(builder, base, slot)
@@ -39,7 +41,9 @@ class RowEmitter(Emitter):
             step = builder.sub(step, self.get(builder, "first step"))
         address = address if step is None else advanced(builder, address, step, stride)
         mode = STRIDED if lanes == period else mode
-        return Access(builder, dtype, mode, address, stride, lane_stride, lanes // period, period, count, self.unroll == 1)
+        return Access(
+            builder, dtype, mode, address, stride, lane_stride, lanes // period, period, count, self.unroll == 1
+        )
 
     def row_value(self, builder: Builder, node: Expr, dtype: np.dtype) -> ir.Value:
         return self.cell(builder, node, ir.VectorType(element_type(dtype), self.row_lanes))

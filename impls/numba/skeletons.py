@@ -9,12 +9,26 @@ from typing import Any
 
 from llvmlite import ir
 
-from dispatch.impls.numba.arrange import BLOCK, BLOCKS, EACH_ROW, LENGTH, MAX_TURNED, PIECE, PIECES, ROWS, RUN, SQUARE, TURN_ROWS, TURNED, Variant
-from dispatch.impls.numba.compiler import WORD, hook, inline
+from dispatch.impls.numba.arrange import (
+    BLOCK,
+    BLOCKS,
+    EACH_ROW,
+    LENGTH,
+    MAX_TURNED,
+    PIECE,
+    PIECES,
+    ROWS,
+    RUN,
+    SQUARE,
+    TURN_ROWS,
+    TURNED,
+    Variant,
+)
 from dispatch.impls.numba.columns import ColumnEmitter
+from dispatch.impls.numba.compiler import WORD, hook, inline
 from dispatch.impls.numba.emitter import Emitter
-from dispatch.impls.numba.rows import RowEmitter
 from dispatch.impls.numba.memory import advanced, read
+from dispatch.impls.numba.rows import RowEmitter
 from dispatch.impls.program import ATTEMPTS, Program, Stage
 
 #: Additions to one float32 lane before it joins the float64 total.
@@ -35,21 +49,28 @@ nothing = hook(lambda builder, a, b, c, d: None)
 
 def _along_rows(emitter: RowEmitter, stage: Stage | None) -> Any:
     """One pass over `count` elements of the current row, from element `step` of run `run` on."""
-    enter_run, whole, part = (hook(partial(emit, stage=stage)) for emit in (emitter.enter_run, emitter.whole, emitter.part))
+    enter_run, whole, part = (
+        hook(partial(emit, stage=stage)) for emit in (emitter.enter_run, emitter.whole, emitter.part)
+    )
     clear, flush = (hook(partial(emit, stage=stage)) for emit in (emitter.clear, emitter.flush))
-    settle_row, narrow = hook(partial(emitter.settle, stage=stage, changes=EACH_ROW)), emitter.lanes // emitter.row_lanes
+    settle_row, narrow = (
+        hook(partial(emitter.settle, stage=stage, changes=EACH_ROW)),
+        emitter.lanes // emitter.row_lanes,
+    )
     wide = narrow * emitter.unroll
-    most = wide * ROW_STEPS if stage and any(fold.value == "sum" for fold in stage.folds) else 1 << 60
+    # As constants, these two let the compiler drop the outer loops, which matters to short rows.
+    one_run = emitter.variant.one_run
+    in_parts = bool(stage and any(fold.value == "sum" for fold in stage.folds)) and not emitter.variant.brief
 
     def walk(first_run: int, first_step: int, count: int, run_length: int) -> None:
         run, step, done = first_run, first_step, 0
         settle_row()
-        while done < count:
+        while True:
             enter_run(run, done - step)
-            end = lesser(run_length, step + count - done)
+            end = step + count if one_run else lesser(run_length, step + count - done)
             done += end - step
-            while step < end:
-                stop = lesser(end, step + most)
+            while True:
+                stop = lesser(end, step + wide * ROW_STEPS) if in_parts else end
                 clear()
                 while step + wide <= stop:
                     whole(step)
@@ -58,6 +79,10 @@ def _along_rows(emitter: RowEmitter, stage: Stage | None) -> Any:
                     part(step, stop - step)
                     step += narrow
                 flush()
+                if not in_parts or step >= end:
+                    break
+            if one_run or done == count:
+                break
             run, step = run + 1, 0
 
     return inline(walk)
@@ -185,7 +210,11 @@ def _column_stage(emitter: ColumnEmitter, stage: Stage) -> Any:
 def _column_turner(emitter: ColumnEmitter, use: str) -> Any:
     if not any(emitter.program.slots[slot].use == use for slot in emitter.turned):
         return hook(lambda builder, a, b, c: None)
-    enter_run, enter_column, turn = hook(emitter.enter_run), hook(emitter.enter_column), hook(partial(emitter.turn, use=use))
+    enter_run, enter_column, turn = (
+        hook(emitter.enter_run),
+        hook(emitter.enter_column),
+        hook(partial(emitter.turn, use=use)),
+    )
     side = emitter.variant.short_run or SQUARE
 
     def turn_tile(columns: int, count: int, run_length: int) -> None:
@@ -210,7 +239,11 @@ def _columns(emitter: ColumnEmitter) -> Any:
     skip, store_rows = hook(lambda builder, a, b, c, d, e: None), _each_column(emitter, emitter.store_row)
     first_stage, second_stage, *_ = *(_column_stage(emitter, stage) for stage in emitter.program.stages), skip
     store = _down_columns(emitter, None) if emitter.program.sweeps else inline(lambda n, a, b, c, d: store_rows(n))
-    seek_row, turn_in, turn_out = hook(emitter.seek_row), _column_turner(emitter, "load"), _column_turner(emitter, "store")
+    seek_row, turn_in, turn_out = (
+        hook(emitter.seek_row),
+        _column_turner(emitter, "load"),
+        _column_turner(emitter, "store"),
+    )
 
     def task(first_row: int, end: int, run: int, step: int, count: int, run_length: int) -> None:
         seek_row(first_row)

@@ -1,8 +1,10 @@
 """The numba implementations of the memory-bound ops."""
 
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from functools import lru_cache
+from typing import NamedTuple
 
 from dispatch.core import host
 from dispatch.core.implementation import Implementation, Kernel, Terms
@@ -10,11 +12,9 @@ from dispatch.core.problem import Problem
 from dispatch.impls import lowering
 from dispatch.impls.lowering.plan import Plan
 from dispatch.impls.lowering.views import volume
-from dispatch.impls.numba import arrange
-from dispatch.impls.numba.arrange import DENSE, EACH_ELEMENT, FIXED, STRIDED, TURNED, Arrangement
-
-if TYPE_CHECKING:
-    from dispatch.impls.numba.threads import Job
+from dispatch.impls.numba import arrange, native, threads
+from dispatch.impls.numba.arrange import DENSE, EACH_ELEMENT, FIXED, STRIDED, TURNED, Arrangement, Variant
+from dispatch.impls.program import Program
 
 #: Below this many elements a kernel ends sooner than another thread could take the GIL and give it back.
 HOLDS_GIL = 4096
@@ -61,42 +61,39 @@ def load_of(arranged: Arrangement) -> Load:
     return Load(arranged.tasks, elements * nbytes, amounts)
 
 
-def threaded_terms(loads: Sequence[Load], threads: int) -> Terms:
+def threaded_terms(loads: Sequence[Load], count: int) -> Terms:
     """What the busiest thread does, and what they all share."""
     facts = host.facts()
-    terms: dict[str, float] = {"calls": 1, "launches": len(loads)}
-
-    def add(name: str, amount: float) -> None:
-        terms[name] = terms.get(name, 0) + amount
-
+    terms: defaultdict[str, float] = defaultdict(float, calls=1, launches=len(loads))
     for tasks, nbytes, amounts in loads:
-        used = min(threads, tasks)
+        used = min(count, tasks)
         share = -(-tasks // used) / tasks
         for name, amount in amounts.items():
-            add(name, amount * share)
+            terms[name] += amount * share
         if used > 1:
-            add("parallel launches", 1)
-            add("threads woken", used - 1)
+            terms["parallel launches"] += 1
+            terms["threads woken"] += used - 1
         # A cache that holds part of the data serves about that part.
         if (beyond := nbytes * share - facts.l2_bytes / 2) > 0:
-            add("bytes beyond L2", beyond)
+            terms["bytes beyond L2"] += beyond
             if (beyond := nbytes - facts.l3_bytes / 2) > 0:
-                add("bytes beyond L3", beyond * share)
-                add("bytes beyond L3, all threads", beyond)
+                terms["bytes beyond L3"] += beyond * share
+                terms["bytes beyond L3, all threads"] += beyond
     return terms
 
 
-def job_of(arranged: Arrangement, arguments: int, streams: bool = False) -> "Job":
-    from dispatch.impls.numba import native, threads
-
-    program, variant = arranged.launch.program, arranged.variant
-
+@lru_cache(maxsize=4096)
+def _kernel(program: Program, variant: Variant) -> int:
     def define() -> Callable[..., int]:
         from dispatch.impls.numba import skeletons
 
         return skeletons.kernel(program, variant)
 
-    kernel = native.address(f"{program.digest}{tuple(variant)}", define)
+    return native.address(f"{program.digest}{tuple(variant)}", define)
+
+
+def job_of(arranged: Arrangement, arguments: int, streams: bool = False) -> threads.Job:
+    program, kernel = arranged.launch.program, _kernel(arranged.launch.program, arranged.variant)
     streams = streams and arranged.launch.buffers[program.stores[-1][0]] >= 0 and program.operations[0] < 32
     return threads.Job(kernel, arranged.tasks, arrange.table(arranged, arguments, streams), arranged.workspace_bytes)
 
@@ -110,9 +107,9 @@ class Threaded(Implementation):
     #: What the name has before the threading, for families with several algorithms.
     algorithm = ""
 
-    def __init__(self, threads: int, usable: int) -> None:
-        self.threads = threads or usable
-        threading = "serial" if threads == 1 else f"parallel{threads or ''}"
+    def __init__(self, count: int, usable: int) -> None:
+        self.threads = count or usable
+        threading = "serial" if count == 1 else f"parallel{count or ''}"
         self.name = f"numba:{self.algorithm}{threading}"
 
     @abstractmethod
@@ -150,10 +147,15 @@ class Streaming(Threaded):
         return self._planned(problem)[2]
 
     def build(self, problem: Problem) -> Kernel:
-        from dispatch.impls.numba import threads
-
         plan, arrangements, _ = self._planned(problem)
         large = max(problem.result.size, problem.operands[0].size) > HOLDS_GIL
         # A result that cannot stay in the cache would only push out what could, and be read before it is overwritten.
-        streams, arguments = problem.result.nbytes > host.facts().l3_bytes / 2, len(problem.operands) + 1
-        return threads.bind([job_of(arranged, arguments, streams) for arranged in arrangements], arguments, plan.scratch_bytes, self.threads, large)
+        streams = problem.passes_through or problem.result.nbytes > host.facts().l3_bytes / 2
+        arguments = len(problem.operands) + 1
+        return threads.bind(
+            [job_of(arranged, arguments, streams) for arranged in arrangements],
+            arguments,
+            plan.scratch_bytes,
+            self.threads,
+            large,
+        )

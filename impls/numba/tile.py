@@ -57,7 +57,12 @@ class Sums:
             a = tile(builder, read(builder, address, self.kind.element), lanes)
             for column in vectors:
                 cell = self.cell(builder, (row, column), self.kind)
-                builder.store(declared(builder, f"llvm.fmuladd.{mangled(self.kind)}", self.kind, a, b[column], builder.load(cell)), cell)
+                builder.store(
+                    declared(
+                        builder, f"llvm.fmuladd.{mangled(self.kind)}", self.kind, a, b[column], builder.load(cell)
+                    ),
+                    cell,
+                )
 
     def steps(self, builder: ir.IRBuilder, k: ir.Value, panel: ir.Value, ahead: ir.Value) -> None:
         prefetch(builder, ahead, locality=2)
@@ -74,7 +79,9 @@ class Sums:
                 with branch:
                     for place, address in zip(self.places, addresses, strict=True):
                         value = builder.load(self.cell(builder, place, self.kind))
-                        write(builder, address, value if fresh else builder.fadd(value, read(builder, address, self.kind)))
+                        write(
+                            builder, address, value if fresh else builder.fadd(value, read(builder, address, self.kind))
+                        )
 
 
 def sums_kernel(dtype: np.dtype, registers: Registers) -> Callable[..., int]:
@@ -152,7 +159,12 @@ def run_tasks(table: int, pointers: int, workspace: int, first: int, last: int) 
     starts, block = workspace + entry(table, at.STARTS), workspace + entry(table, at.BLOCK)
     for index in range(arguments + 1):
         poke(own_pointers, index, entry(pointers, index))
-    tall, wide, row_blocks, column_blocks = entry(table, at.TALL), entry(table, at.WIDE), entry(table, at.ROW_BLOCKS), entry(table, at.COLUMN_BLOCKS)
+    tall, wide, row_blocks, column_blocks = (
+        entry(table, at.TALL),
+        entry(table, at.WIDE),
+        entry(table, at.ROW_BLOCKS),
+        entry(table, at.COLUMN_BLOCKS),
+    )
     batch_axes, row_axes = table + entry(table, at.BATCH_AXES), table + entry(table, at.ROW_AXES)
     for task in range(first, last):
         batch = digit(task, entry(table, at.BATCH_STEP), entry(table, at.BATCHES))
@@ -160,18 +172,37 @@ def run_tasks(table: int, pointers: int, workspace: int, first: int, last: int) 
         column_block = digit(task, entry(table, at.COLUMN_STEP), column_blocks)
         row, column = row_block * tall, column_block * wide
         rows, width = lesser(tall, entry(table, at.ROWS) - row), quotient(entry(table, at.STEP_BYTES), size)
-        a = entry(pointers, entry(table, at.A_BUFFER)) + entry(table, at.A_OFFSET) + offset_of(batch_axes, entry(table, at.BATCH_RANK), batch, 1)
+        a = (
+            entry(pointers, entry(table, at.A_BUFFER))
+            + entry(table, at.A_OFFSET)
+            + offset_of(batch_axes, entry(table, at.BATCH_RANK), batch, 1)
+        )
         b = entry(pointers, entry(table, at.B_BUFFER)) + offset_of(batch_axes, entry(table, at.BATCH_RANK), batch, 2)
         # A tile that sticks out past the last row repeats it.
         for n in range(rows + entry(table, at.HEIGHT)):
             poke(starts, n, a + offset_of(row_axes, entry(table, at.ROW_RANK), row + lesser(n, rows - 1), 1))
         panels = quotient(lesser(wide, entry(table, at.COLUMNS) - column) + width - 1, width)
-        result = entry(pointers, entry(table, at.RESULT_BUFFER)) + row * entry(table, at.RESULT_STRIDE) + column_block * entry(table, at.RESULT_BYTES)
+        result = (
+            entry(pointers, entry(table, at.RESULT_BUFFER))
+            + row * entry(table, at.RESULT_STRIDE)
+            + column_block * entry(table, at.RESULT_BYTES)
+        )
         fill_block(table, state, starts, b + column * entry(table, at.INNER) * size, block, result, rows, panels)
 
         # The map sees the whole product, placed so that this task's part of it falls on the block.
         poke(own_pointers, arguments + 1, block - (row * entry(table, at.PITCH) + column) * size)
-        own = row_block + column_block * row_blocks if entry(table, at.TURNED) else row_block * column_blocks + column_block
+        own = (
+            row_block + column_block * row_blocks
+            if entry(table, at.TURNED)
+            else row_block * column_blocks + column_block
+        )
         own += batch * row_blocks * column_blocks
-        run_kernel(entry(table, at.MAP), table + entry(table, at.MAP_TABLE), own_pointers, workspace + entry(table, at.MAP_WORKSPACE), own, own + 1)
+        run_kernel(
+            entry(table, at.MAP),
+            table + entry(table, at.MAP_TABLE),
+            own_pointers,
+            workspace + entry(table, at.MAP_WORKSPACE),
+            own,
+            own + 1,
+        )
     return 0

@@ -1,4 +1,4 @@
-"""Expressions as LLVM vector instructions. numba's own loops would neither vectorise these nor use 512-bit registers."""
+"""Expressions as LLVM vector instructions. numba's own loops would not vectorise these, or use 512 bits."""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -97,7 +97,10 @@ def in_step(evaluators: Sequence["Evaluator"], root: Expr) -> list[ir.Value]:
 
 def _rarely(evaluators: Sequence["Evaluator"], condition: Expr, slow: Expr, usual: Expr) -> list[ir.Value]:
     builder, masks, values = evaluators[0].builder, in_step(evaluators, condition), in_step(evaluators, usual)
-    cells, known = [cgutils.alloca_once_value(builder, value) for value in values], [dict(one.values) for one in evaluators]
+    cells, known = (
+        [cgutils.alloca_once_value(builder, value) for value in values],
+        [dict(one.values) for one in evaluators],
+    )
     with builder.if_then(any_lane(builder, reduce(builder.or_, masks)), likely=False):
         for mask, other, value, cell in zip(masks, in_step(evaluators, slow), values, cells, strict=True):
             builder.store(builder.select(mask, other, value), cell)
@@ -159,7 +162,9 @@ class Evaluator:
         with cgutils.for_range(builder, WORD(self.lanes)) as loop:
             places = [builder.gep(builder.bitcast(cell, kind.element.as_pointer()), [loop.index]) for cell in cells]
             scalars = [builder.fpext(builder.load(place), ir.DoubleType()) for place in places]
-            builder.store(builder.fptrunc(declared(builder, node.value, ir.DoubleType(), *scalars), kind.element), places[0])
+            builder.store(
+                builder.fptrunc(declared(builder, node.value, ir.DoubleType(), *scalars), kind.element), places[0]
+            )
         return builder.load(cells[0])
 
     def _on_integers(self, node: Expr, args: list[ir.Value]) -> ir.Value:

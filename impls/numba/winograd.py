@@ -5,6 +5,7 @@ back. That would smear a NaN or an infinity over a whole tile, and its sums can 
 looks at the largest magnitudes and takes the direct product where they are not safely finite.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 
 from dispatch.core import arrays, dtypes, host
 from dispatch.core.dtypes import F32
-from dispatch.core.implementation import Kernel
+from dispatch.core.implementation import Kernel, Terms
 from dispatch.core.problem import Problem
 from dispatch.impls.expr import Expr, bitcast, bits, cast, mad
 from dispatch.impls.lowering import products
@@ -21,7 +22,7 @@ from dispatch.impls.lowering.movement import plain_copy_program
 from dispatch.impls.lowering.plan import Launch, Plan, Views
 from dispatch.impls.lowering.reductions import fold_pieces
 from dispatch.impls.lowering.views import SCRATCH, View, view_of
-from dispatch.impls.numba import arrange, blocking, matrix
+from dispatch.impls.numba import arrange, blocking, matrix, threads
 from dispatch.impls.numba.blocking import Tiling
 from dispatch.impls.numba.matrix import NHWC, Recipe, Tiled
 from dispatch.impls.numba.streaming import job_of
@@ -50,9 +51,13 @@ def matrices(side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def _combined(coefficients: Sequence[float], values: Sequence[Expr]) -> Expr:
-    terms = sorted(((c, value) for c, value in zip(coefficients, values, strict=True) if c), key=lambda term: term[0] != 1)
+    terms = sorted(
+        ((c, value) for c, value in zip(coefficients, values, strict=True) if c), key=lambda term: term[0] != 1
+    )
     first = terms[0][1] if terms[0][0] == 1 else terms[0][1] * terms[0][0]
-    return reduce(lambda total, term: total + term[1] if term[0] == 1 else mad(term[1], term[0], total), terms[1:], first)
+    return reduce(
+        lambda total, term: total + term[1] if term[0] == 1 else mad(term[1], term[0], total), terms[1:], first
+    )
 
 
 @cache
@@ -74,7 +79,9 @@ def _launch_transform(plan: Plan, side: int, which: int, shape: tuple[int, ...],
     views: Views = {}
     for name, view, count in (("source", source, inputs), ("target", target, outputs)):
         for i, j in np.ndindex(count, count):
-            views[Tap(name, i * count + j)] = view._replace(offset=view.offset + i * view.strides[-2] + j * view.strides[-1], strides=view.strides[:-2])
+            views[Tap(name, i * count + j)] = view._replace(
+                offset=view.offset + i * view.strides[-2] + j * view.strides[-1], strides=view.strides[:-2]
+            )
     plan.launch(_transform(side, which), shape, views)
 
 
@@ -84,10 +91,13 @@ def _tiles(image: View, side: int) -> View:
     return image._replace(strides=(batch, row * side, column * side, channel, row, column))
 
 
-def recipe(problem: Problem, side: int, threads: int) -> Recipe:
+def recipe(problem: Problem, side: int, thread_count: int) -> Recipe:
     plan, packing = Plan(problem, arrange.Cpu()), Plan(problem, arrange.Cpu())
     x, weight = problem.operands[:2]
-    shape, (batch, outputs, height, width) = products.in_nchw(plan, x.shape), products.in_nchw(plan, problem.result.shape)
+    shape, (batch, outputs, height, width) = (
+        products.in_nchw(plan, x.shape),
+        products.in_nchw(plan, problem.result.shape),
+    )
     inputs, n, down, across = shape[1], side + 2, -(-height // side), -(-width // side)
     # Some images at a time, so that the transformed ones stay in the cache, but enough to reuse the weights.
     each = down * across * n * n * (inputs + outputs) * 4
@@ -106,12 +116,23 @@ def recipe(problem: Problem, side: int, threads: int) -> Recipe:
     steps: list[Launch | Tiling] = []
     for first in range(0, batch, images):
         count = min(images, batch - first)
-        matrix.copy_padded(plan, image.starting_at(0, first), (count, *shape[1:]), padded, (count, inputs, down * side + 2, across * side + 2), problem.attrs["padding"])
-        _launch_transform(plan, side, 0, (count, down, across, inputs), _tiles(padded, side), spread.placed((0, 1, 2, 4, 5, 3), 6))
+        matrix.copy_padded(
+            plan,
+            image.starting_at(0, first),
+            (count, *shape[1:]),
+            padded,
+            (count, inputs, down * side + 2, across * side + 2),
+            problem.attrs["padding"],
+        )
+        _launch_transform(
+            plan, side, 0, (count, down, across, inputs), _tiles(padded, side), spread.placed((0, 1, 2, 4, 5, 3), 6)
+        )
         axes = blocking.sorted_axes((count, down, across, n, n, outputs, inputs), (6,), factors, copy)
-        steps += (*plan.launches, blocking.tiling(axes, factors, copy, F32, threads, len(problem.operands) + 3))
+        steps += (*plan.launches, blocking.tiling(axes, factors, copy, F32, thread_count, len(problem.operands) + 3))
         plan.launches = []
-        _launch_transform(plan, side, 2, (count, down, across, outputs), summed.placed((0, 1, 2, 4, 5, 3), 6), _tiles(result, side))
+        _launch_transform(
+            plan, side, 2, (count, down, across, outputs), summed.placed((0, 1, 2, 4, 5, 3), 6), _tiles(result, side)
+        )
         views = {name: view.starting_at(0, first) for name, view in finished.items()}
         plan.launch(products.epilogue(plan.signature), (count, outputs, height, width), views | {"product": result})
 
@@ -119,9 +140,13 @@ def recipe(problem: Problem, side: int, threads: int) -> Recipe:
     size = -(-outputs // panel) * panel * inputs
     # The weights are turned first, so that the transform reads and writes whole vectors.
     turned = View(SCRATCH, packing.reserve(4 * 9 * size) // 4, (panel * inputs, panel, 3 * size, size), panel, 0)
-    packing.launch(plain_copy_program(weight.dtype, F32), weight.shape, {"source": view_of(0, weight), "target": turned})
+    packing.launch(
+        plain_copy_program(weight.dtype, F32), weight.shape, {"source": view_of(0, weight), "target": turned}
+    )
     matrix.zero_last_panel(packing, weight.shape, turned, F32)
-    _launch_transform(packing, side, 1, (size,), View(SCRATCH, turned.offset, (1, 3 * size, size)), View(1, 0, (1, n * size, size)))
+    _launch_transform(
+        packing, side, 1, (size,), View(SCRATCH, turned.offset, (1, 3 * size, size)), View(1, 0, (1, n * size, size))
+    )
     return Recipe(packing, n * n * size, [*steps, *plan.launches], plan.scratch_bytes)
 
 
@@ -144,8 +169,6 @@ def _magnitude_program(dtype: np.dtype) -> Program:
 
 
 def _safety_check(problem: Problem, index: int, thread_count: int) -> Callable[[np.ndarray], bool]:
-    from dispatch.impls.numba import threads
-
     plan, desc = Plan(problem, arrange.Cpu()), problem.operands[index]
     pieces, _ = fold_pieces(plan, _magnitude_program(desc.dtype), desc.shape, {0: view_of(0, desc)}, range(4))
     # The call's second tensor stands where scratch memory would.
@@ -175,6 +198,26 @@ class Winograd(Tiled):
 
     def recipe(self, problem: Problem) -> Recipe:
         return recipe(problem, self.side, self.threads)
+
+    def priced_as(self, problem: Problem) -> str:
+        """Its launches are those of the direct product, and of maps."""
+        return super().priced_as(problem).replace(self.algorithm, Tiled.algorithm)
+
+    def terms(self, problem: Problem) -> Terms:
+        checked = sum(desc.size for desc in problem.operands[:2] if not desc.constant)
+        tiles = math.prod(
+            -(-size // self.side) if n > 1 else size for n, size in enumerate(self._result_shape(problem))
+        )
+        moved = tiles * (self.side + 2) ** 2 * (1 + problem.operands[1].shape[1] / problem.operands[1].shape[0])
+        return {
+            **super().terms(problem),
+            "checks": 1,
+            "elements checked": checked / self.threads,
+            "elements transformed": moved / self.threads,
+        }
+
+    def _result_shape(self, problem: Problem) -> tuple[int, ...]:
+        return products.in_nchw(Plan(problem, arrange.Cpu()), problem.result.shape)
 
     def build(self, problem: Problem) -> Kernel:
         direct = super().build(problem)

@@ -135,7 +135,9 @@ class Arranger:
     def widest(self, slot: int, axis: Axis, multiple_of: int = 0) -> int:
         """The longest vector along `axis` that suits this slot and the others that are contiguous there."""
         slots = zip(self.program.slots, axis.strides, strict=True)
-        smallest = min([slot.dtype.itemsize for slot, stride in slots if stride == 1 and slot.use != "index"], default=4)
+        smallest = min(
+            [slot.dtype.itemsize for slot, stride in slots if stride == 1 and slot.use != "index"], default=4
+        )
         count = min(VECTOR_BYTES // smallest, 8)
         while count > 1 and (multiple_of % count or not self.is_dense(slot, axis, count)):
             count //= 2
@@ -145,7 +147,13 @@ class Arranger:
         """The axes with the first counting vectors, the strides of the lanes, and each slot's mode."""
         along = axes[0]
         modes = [
-            NUMBER if number else DENSE if lanes == 1 or self.is_dense(n, along, lanes) else STRIDED if stride else FIXED
+            NUMBER
+            if number
+            else DENSE
+            if lanes == 1 or self.is_dense(n, along, lanes)
+            else STRIDED
+            if stride
+            else FIXED
             for n, (number, stride) in enumerate(zip(self.numbers, along.strides, strict=True))
         ]
         vectors = Axis(along.size // lanes, tuple([stride * lanes for stride in along.strides]))
@@ -167,8 +175,13 @@ class Arranger:
         kept, lane_strides, modes = self.vectorised(self.kept, lanes)
         # A small map is over soonest when it is spread over the whole device.
         vectors = volume(kept)
-        piece = self.group * min(DEPTH, -(-vectors // (self.target.facts.units * BUSY_ITEMS)))
-        variant = self.variant("map", lanes, DEPTH, modes, len(kept))
+        loaded = sum(
+            [size * lanes for size, mode in zip(self.program.itemsizes[1:], modes[1:], strict=True) if mode == DENSE]
+        )
+        # Many operands have enough in flight with fewer vectors, whose registers would leave room for fewer work-items.
+        depth = 2 if loaded > 3 * VECTOR_BYTES else DEPTH
+        piece = self.group * min(depth, -(-vectors // (self.target.facts.units * BUSY_ITEMS)))
+        variant = self.variant("map", lanes, depth, modes, len(kept))
         return Arrangement(self.launch, variant, -(-vectors // piece), kept, self.reduced, lane_strides, piece, 1)
 
     def turn(self, lanes: int, slot: int, place: int) -> Arrangement:
@@ -176,13 +189,14 @@ class Arranger:
         self.kept.insert(1, down)
         self.kept += [self.unit] * (len(self.kept) < 3)
         run = self.widest(slot, down)
+        run = min(run, 4) if lanes == 1 else run
         depth = run if run > 1 else DEPTH
         kept, lane_strides, modes = self.vectorised(self.kept, lanes)
         for n, mode in enumerate(modes):
             if mode != NUMBER and self.program.slots[n].use == "load" and self.is_dense(n, down, depth):
                 modes[n] = TURNED
         across, rows = kept[0].size, -(-down.size // depth)
-        width = min(power_above(across), max(8 if lanes > 2 else 32, self.group // power_above(rows)), self.group)
+        width = min(power_above(across), max(4 if lanes > 2 else 32, self.group // power_above(rows)), self.group)
         blocks, tiles = -(-across // width), -(-rows // (self.group // width))
         variant = self.variant("turn", lanes, depth, modes, len(kept))
         groups = blocks * tiles * volume(kept[2:])
@@ -194,7 +208,8 @@ class Arranger:
         lanes = self.widest(0, self.kept[0]) if columns else self.widest(0, self.reduced[0], launch.piece)
         shared = sum([fold.dtype.itemsize for stage in self.program.stages for fold in stage.folds])
         if columns:
-            lanes = min(lanes, 4) if shared * lanes * self.group >= facts.local_bytes // 2 else lanes
+            # Each lane has registers of its own for each fold.
+            lanes = min(lanes, 4) if shared > 4 else lanes
             shared *= lanes
         self.group = min(self.group, power_below((facts.local_bytes - 256) // shared))
         kept, reduced, piece = self.kept, self.reduced, launch.piece
@@ -245,7 +260,12 @@ def packed(numbers: Sequence[int]) -> bytes:
 def shape_bytes(arranged: Arrangement) -> bytes:
     """The Shape of common.cl."""
     numbers = [volume(arranged.kept), volume(arranged.reduced), arranged.piece, arranged.team.bit_length() - 1]
-    numbers += (*divisor(arranged.blocks), *divisor(arranged.tiles), *arranged.lane_strides, *arranged.launch.piece_strides)
+    numbers += (
+        *divisor(arranged.blocks),
+        *divisor(arranged.tiles),
+        *arranged.lane_strides,
+        *arranged.launch.piece_strides,
+    )
     for axis in (*arranged.kept, *arranged.reduced):
         numbers += (*divisor(axis.size), *axis.strides)
     return packed(numbers)

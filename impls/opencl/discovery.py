@@ -117,7 +117,10 @@ def entries() -> list[Entry]:
                     from dispatch.impls.opencl import runtime
 
                     devices = [runtime.listed_device(entry.place) for entry in usable]
-                ranked = sorted(zip(devices, usable, strict=True), key=lambda pair: (_KINDS.index(pair[0].facts.kind), -pair[0].facts.units))
+                ranked = sorted(
+                    zip(devices, usable, strict=True),
+                    key=lambda pair: (_KINDS.index(pair[0].facts.kind), -pair[0].facts.units),
+                )
                 for device, entry in ranked:
                     entry.device = _named(device)
                 listed = [entry for _, entry in ranked] + [entry for entry in listed if entry.reason]

@@ -24,7 +24,22 @@ _ANY = {
     "bitcast": "as_{type}({0})",
     "rarely": "{0} ? {1} : {2}",
 }
-_BUILT_IN = ("sqrt", "rsqrt", "floor", "ceil", "trunc", "rint", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf")
+_BUILT_IN = (
+    "sqrt",
+    "rsqrt",
+    "floor",
+    "ceil",
+    "trunc",
+    "rint",
+    "exp",
+    "expm1",
+    "log",
+    "log1p",
+    "sin",
+    "cos",
+    "tanh",
+    "erf",
+)
 _FLOAT = {
     **{name: name + "({0})" for name in _BUILT_IN},
     "add": "{0} + {1}",
@@ -122,4 +137,6 @@ class Block:
             narrows = source.kind == "f" and node.dtype.kind in "iu" and node.dtype.itemsize < 4
             return self._declare(node, f"(int){args[0]}" if narrows else args[0])
         form = "!{0}" if op == "not" and source == BOOL else _ANY.get(op) or (_FLOAT if node.is_float else _INTEGER)[op]
-        return self._declare(node, form.format(*args, type=c_type(node.dtype), word="ulong" if source.itemsize == 8 else "uint"))
+        return self._declare(
+            node, form.format(*args, type=c_type(node.dtype), word="ulong" if source.itemsize == 8 else "uint")
+        )

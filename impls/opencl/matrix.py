@@ -58,7 +58,9 @@ def _weights_like_image(plan: Plan, space: products.Contraction) -> None:
     weight, image = plan.problem.operands[1], space.views[0]
     if image.strides[5] == 1 and space.views[1].strides[5] not in (0, 1):
         copy = plan.scratch(weight.shape, weight.dtype, (0, 2, 3, 1))
-        plan.launch(plain_copy_program(weight.dtype, weight.dtype), weight.shape, {"source": plan.operand(1), "target": copy})
+        plan.launch(
+            plain_copy_program(weight.dtype, weight.dtype), weight.shape, {"source": plan.operand(1), "target": copy}
+        )
         space.views[1] = copy.split(0, space.shape[2]).placed((1, 2, 5, 6, 7), 8)
 
 
@@ -116,11 +118,16 @@ class Tiled(OnDevice):
             chosen = [views[slot.name] for slot in program.slots]
             first = next(n for n, slot in enumerate(program.slots) if slot.use == "gather")
             (nest,) = nests(shape, reduced, [view._replace(strides=view.strides[: len(shape)]) for view in chosen])
-            return nest._replace(reduced=merged(sorted(nest.reduced, key=lambda axis: -abs(axis.strides[first])))), first
+            return nest._replace(
+                reduced=merged(sorted(nest.reduced, key=lambda axis: -abs(axis.strides[first])))
+            ), first
 
         program = _program(plan.signature, space.padded, False)
         nest, first = nest_of(program)
-        tiles = math.prod(-(-volume(side) // self.side) if n < 2 else volume(side) for n, side in enumerate(_sides(nest, first, first + 1)))
+        tiles = math.prod(
+            -(-volume(side) // self.side) if n < 2 else volume(side)
+            for n, side in enumerate(_sides(nest, first, first + 1))
+        )
         piece = self._piece(tiles, nest.length, self._step(dtype))
         piece_strides = (0,) * len(program.slots)
         if piece < nest.length:
@@ -147,16 +154,23 @@ class Tiled(OnDevice):
             along = inner[0].strides[slot] == 1 or across.strides[slot] != 1
             axis, guarded = inner[0] if along else across, slot == first and len(launch.buffers) > first + 2
             crosses_border = guarded and any(axis.strides[first + 2 :])
-            return Factor(slot, along, 4 if arranger.is_dense(slot, axis, 4) and not crosses_border else 1, guarded)
+            enough = self.side * self._step(dtype) >= 4 * self.group
+            return Factor(
+                slot, along, 4 if enough and arranger.is_dense(slot, axis, 4) and not crosses_border else 1, guarded
+            )
 
         lanes = 4 if arranger.is_dense(0, columns[0], 4) else 1
         _, lane_strides, modes = arranger.vectorised(columns, lanes)
         kept = [*columns, *rows, *(batch or [arranger.unit])]
         arranger.group = self.group
-        tile = Tile(self.side, self.item, self._step(dtype), len(columns), len(rows), factor(a, rows[0]), factor(b, columns[0]))
+        tile = Tile(
+            self.side, self.item, self._step(dtype), len(columns), len(rows), factor(a, rows[0]), factor(b, columns[0])
+        )
         blocks, tiles = (-(-volume(side) // self.side) for side in (columns, rows))
         variant = arranger.variant("tile", lanes, 1, modes, len(kept))._replace(tile=tile)
-        return Arrangement(launch, variant, blocks * tiles * volume(batch), kept, inner, lane_strides, launch.piece, 1, blocks, tiles)
+        return Arrangement(
+            launch, variant, blocks * tiles * volume(batch), kept, inner, lane_strides, launch.piece, 1, blocks, tiles
+        )
 
     def _tile_terms(self, arranged: Arrangement, tile: Tile) -> Terms:
         per_unit = -(-arranged.groups * arranged.launch.pieces // self.facts.units)

@@ -3,8 +3,8 @@
 import itertools
 import threading
 import warnings
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +21,8 @@ from dispatch.impls.formulas import BAD_INDEX
 
 #: Pinned buffers in turn: one for the host, one on the bus, and one that waits.
 STAGES = 3
+#: A transfer has about 16 pieces, of at least `STAGED_BYTES` and at most this.
+MOST_STAGED_BYTES = 16 << 20
 
 _serials = itertools.count()
 _devices: list["OpenClDevice"] = []
@@ -81,14 +83,14 @@ class OpenClDevice(Device):
         self._owns_queue, self.is_profiling = queue is None, False
         self._other_queue: Any = None
         self.pool = Pool(self._new_block, min(device.global_mem_size // 8, 8 << 30))
-        #: Held while a kernel's arguments are set and it is queued.
-        self.lock = threading.Lock()
+        #: Held for all work on the queue. Kernel arguments need that, and NVIDIA's driver was seen to crash without.
+        self.lock = threading.RLock()
         #: While `timed` runs, the events of each thread's kernels.
         self.events: dict[int, list[Any]] = {}
         self.may_have_faulted = False
         self.forked = False
         self._kernels: dict[str, Compiled] = {}
-        self._build_lock, self._staging_lock = threading.Lock(), threading.Lock()
+        self._build_lock = threading.Lock()
         _devices.append(self)
 
     @property
@@ -112,12 +114,22 @@ class OpenClDevice(Device):
             return not self._owns_queue and self._queue == owner
         return self._given_context is not None and self._given_context == owner
 
+    @contextmanager
+    def _driver(self) -> Iterator[Any]:
+        """Gives the queue with the lock held, and raises pyopencl's errors, which have OpenCL's names, as ours."""
+        with self.lock:
+            try:
+                yield self.queue
+            except cl.Error as error:
+                raise DeviceError(f"{self.facts.name}: {error}") from None
+
     def _new_block(self, nbytes: int) -> tuple[Any, int, int]:
         try:
-            buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, nbytes)
-            if not self.facts.shares_memory and self.facts.kind == "gpu":
-                # Drivers allocate at first use, which for a second kernel would be after the first has stored.
-                cl.enqueue_migrate_mem_objects(self.queue, [buffer], cl.mem_migration_flags.CONTENT_UNDEFINED)
+            with self.lock:
+                buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, nbytes)
+                if not self.facts.shares_memory and self.facts.kind == "gpu":
+                    # Drivers allocate at first use, which for a second kernel would be after the first has stored.
+                    cl.enqueue_migrate_mem_objects(self.queue, [buffer], cl.mem_migration_flags.CONTENT_UNDEFINED)
         except cl.Error as error:
             raise AllocationError(f"{self.facts.name} cannot allocate {nbytes:,} bytes: {error}") from None
         return _block(buffer)
@@ -137,11 +149,14 @@ class OpenClDevice(Device):
             return None
 
     def give_back(self, memory: Memory, written: bool) -> None:
-        if written:
-            # Only a map promises that the host sees what a kernel wrote.
-            mapped, _ = cl.enqueue_map_buffer(self.queue, memory.buffer, cl.map_flags.READ, 0, memory.buffer.size, np.uint8)
-            mapped.base.release(self.queue)
-        self.synchronize()
+        with self._driver() as queue:
+            if written:
+                # Only a map promises that the host sees what a kernel wrote.
+                mapped, _ = cl.enqueue_map_buffer(
+                    queue, memory.buffer, cl.map_flags.READ, 0, memory.buffer.size, np.uint8
+                )
+                mapped.base.release(queue)
+            queue.finish()
 
     def adopt(self, array: Any) -> Memory:
         if array.events:
@@ -153,61 +168,65 @@ class OpenClDevice(Device):
     @cached_property
     def _pinned(self) -> list[np.ndarray]:
         flags, access = cl.mem_flags.ALLOC_HOST_PTR | cl.mem_flags.READ_WRITE, cl.map_flags.READ | cl.map_flags.WRITE
-        buffers = [cl.Buffer(self.context, flags, STAGED_BYTES) for _ in range(STAGES)]
-        return [cl.enqueue_map_buffer(self.queue, buffer, access, 0, STAGED_BYTES, np.uint8)[0] for buffer in buffers]
+        buffers = [cl.Buffer(self.context, flags, MOST_STAGED_BYTES) for _ in range(STAGES)]
+        return [
+            cl.enqueue_map_buffer(self.queue, buffer, access, 0, MOST_STAGED_BYTES, np.uint8)[0] for buffer in buffers
+        ]
 
     def _pieces(self, data: np.ndarray) -> list[tuple[int, np.ndarray, np.ndarray]]:
         """The offset of each piece, the piece, and the pinned memory that it passes through."""
-        pieces = [(offset, data[offset : offset + STAGED_BYTES]) for offset in range(0, data.size, STAGED_BYTES)]
+        size = min(max(data.size // 16 // STAGED_BYTES, 1) * STAGED_BYTES, MOST_STAGED_BYTES)
+        pieces = [(offset, data[offset : offset + size]) for offset in range(0, data.size, size)]
         return [(offset, piece, self._pinned[n % STAGES][: piece.size]) for n, (offset, piece) in enumerate(pieces)]
 
     def write(self, target: Stored, array: np.ndarray, copy: Copy) -> None:
-        data, buffer, queue, start = _bytes(array), target.data.buffer, self.queue, target.offset * array.itemsize
-        with _Translated(self):
-            if not self.facts.stages(data.size):
-                if data.size:
-                    cl.enqueue_copy(queue, buffer, data, dst_offset=start)
-                return
-            with self._staging_lock:
-                events: deque[Any] = deque()
+        data, buffer, start = _bytes(array), target.data.buffer, target.offset * array.itemsize
+        with self._driver() as queue:
+            if self.facts.stages(data.size):
+                events: list[Any] = []
                 for offset, piece, pinned in self._pieces(data):
-                    if len(events) == STAGES:
-                        events.popleft().wait()
+                    if len(events) >= STAGES:
+                        events[-STAGES].wait()
                     copy(piece, pinned)
                     events.append(cl.enqueue_copy(queue, buffer, pinned, dst_offset=start + offset, is_blocking=False))
                     queue.flush()
                 events[-1].wait()
+            elif data.size:
+                cl.enqueue_copy(queue, buffer, data, dst_offset=start)
 
     def read(self, source: Stored, array: np.ndarray, copy: Copy) -> None:
-        data, buffer, queue, start = _bytes(array), source.data.buffer, self.queue, source.offset * array.itemsize
-        with _Translated(self):
+        data, buffer, start = _bytes(array), source.data.buffer, source.offset * array.itemsize
+        with self._driver() as queue:
             self._raise_fault()
-            if not self.facts.stages(data.size):
-                if data.size:
-                    cl.enqueue_copy(queue, data, buffer, src_offset=start)
-                return
-            with self._staging_lock:
-                pieces, events = self._pieces(data), []
+            if self.facts.stages(data.size):
+                pieces = self._pieces(data)
+                events: list[Any] = []
                 for n, (_, piece, pinned) in enumerate(pieces):
                     for offset, _, ahead in pieces[len(events) : n + STAGES]:
-                        events.append(cl.enqueue_copy(queue, ahead, buffer, src_offset=start + offset, is_blocking=False))
+                        events.append(
+                            cl.enqueue_copy(queue, ahead, buffer, src_offset=start + offset, is_blocking=False)
+                        )
+                    queue.flush()
                     events[n].wait()
                     copy(pinned, piece)
+            elif data.size:
+                cl.enqueue_copy(queue, data, buffer, src_offset=start)
 
     @cached_property
     def fault(self) -> Any:
         """Where kernels record an operand value that no call could check."""
-        return cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=np.zeros(1, np.int32))
+        return cl.Buffer(
+            self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=np.zeros(1, np.int32)
+        )
 
     def _raise_fault(self) -> None:
         if not self.may_have_faulted:
             return
         code = np.zeros(1, np.int32)
-        with self.lock:
-            self.may_have_faulted = False
-            cl.enqueue_copy(self.queue, code, self.fault)
-            if code[0]:
-                cl.enqueue_copy(self.queue, self.fault, np.zeros(1, np.int32))
+        self.may_have_faulted = False
+        cl.enqueue_copy(self.queue, code, self.fault)
+        if code[0]:
+            cl.enqueue_copy(self.queue, self.fault, np.zeros(1, np.int32))
         if code[0] & BAD_INDEX:
             raise IndexOutOfRange(f"take: an earlier call on {self.name} had indices that are out of range")
         if code[0]:
@@ -215,12 +234,12 @@ class OpenClDevice(Device):
 
     def synchronize(self) -> None:
         if self._queue is not None:
-            with _Translated(self):
+            with self._driver():
                 self.queue.finish()
                 self._raise_fault()
 
     def switch_queue(self, profiled: bool) -> None:
-        """With the lock held. A queue that records times doubles the cost of a launch, so it is used only for logging."""
+        """With the lock held. A queue that records times makes launches dearer, so it is used only for logging."""
         if self._owns_queue and self.is_profiling != profiled:
             profiling = cl.command_queue_properties.PROFILING_ENABLE
             following = self._other_queue or cl.CommandQueue(self.context, self.device, profiling)
@@ -242,7 +261,7 @@ class OpenClDevice(Device):
         def seconds(wait: bool) -> float | None:
             if events and not wait and events[-1].command_execution_status > cl.command_execution_status.COMPLETE:
                 return None
-            with _Translated(self):
+            with self._driver():
                 for event in events[-1:]:
                     event.wait()
                 return 1e-9 * sum(event.profile.end - event.profile.start for event in events) if profiled else 0.0
@@ -252,31 +271,22 @@ class OpenClDevice(Device):
     def compiled(self, key: str, source: Callable[[], str], exact_divide: bool) -> Compiled:
         if key in self._kernels:
             return self._kernels[key]
-        context, options = self.context, ["-cl-fp32-correctly-rounded-divide-sqrt"] * (exact_divide and self.facts.exact_divide)
+        context, options = (
+            self.context,
+            ["-cl-fp32-correctly-rounded-divide-sqrt"] * (exact_divide and self.facts.exact_divide),
+        )
         with self._build_lock, warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)
             if key not in self._kernels:
                 try:
-                    program = cl.Program(context, source()).build(options, [self.device], str(files.cache_folder() / "opencl"))
+                    program = cl.Program(context, source()).build(
+                        options, [self.device], str(files.cache_folder() / "opencl")
+                    )
                 except cl.Error as error:
                     raise BuildError(f"{self.facts.name} failed to build a kernel: {error}") from None
                 self._kernels[key] = Compiled(cl.Kernel(program, "run"))
                 loaded_kernels.add(f"{self.name} {key}")
             return self._kernels[key]
-
-
-class _Translated:
-    """Raises pyopencl's errors, which have the OpenCL error's name, as ours."""
-
-    def __init__(self, device: OpenClDevice) -> None:
-        self.device = device
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, cl.Error):
-            raise DeviceError(f"{self.device.facts.name}: {error}") from None
 
 
 def _bytes(array: np.ndarray) -> np.ndarray:
@@ -302,7 +312,7 @@ def users_device(owner: Any) -> OpenClDevice:
 def _after_fork() -> None:
     for device in _devices:
         device.forked = True
-        device.lock = threading.Lock()
+        device.lock = threading.RLock()
         # Releasing a buffer would call into a driver whose threads are gone.
         device.pool.capacity = 1 << 62
 

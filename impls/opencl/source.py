@@ -62,13 +62,19 @@ class Writer:
     def frame(self) -> dict[str, object]:
         """What every skeleton has: the kernel's parameters, its first lines, and the members of an Item."""
         slots, lanes = self.program.slots, self.variant.lanes
-        pointers = [f"global {'' if slots[n].use == 'store' else 'const '}{c_type(slots[n].dtype)} *p{n}" for n in self.memory]
+        pointers = [
+            f"global {'' if slots[n].use == 'store' else 'const '}{c_type(slots[n].dtype)} *p{n}" for n in self.memory
+        ]
         shape = "constant Shape *sizes" if self.variant.large else "const Shape shape"
         fault = ["global int *fault"] * ("checked" in self.program.ops)
-        members = [f"VECTOR({c_type(slots[n].dtype)}, LANES, {_words(slots[n].dtype.itemsize, lanes)}) x{n};" for n in self.memory]
+        members = [
+            f"VECTOR({c_type(slots[n].dtype)}, LANES, {_words(slots[n].dtype.itemsize, lanes)}) x{n};"
+            for n in self.memory
+        ]
         return {
             "parameters": ", ".join([shape, "const Call call", *pointers, *fault]),
-            "prologue": ["#define shape (*sizes)"] * self.variant.large + [f"p{n} += call.word[{n}];" for n in self.memory],
+            "prologue": ["#define shape (*sizes)"] * self.variant.large
+            + [f"p{n} += call.word[{n}];" for n in self.memory],
             "members": members + [f"{c_type(node.dtype)} kept{self.numbers[node]}[LANES];" for node in self.kept],
         }
 
@@ -104,18 +110,24 @@ class Writer:
 
     def moves(self, verb: str, slots: Iterable[int], item: str, place: str = "place") -> list[str]:
         sizes, modes, lanes = self.program.itemsizes, self.variant.modes, self.variant.lanes
-        return [f"{verb}_{modes[n]}({n}, {item}, {place}, {_words(sizes[n], lanes)})" for n in slots if modes[n] != TURNED]
+        return [
+            f"{verb}_{modes[n]}({n}, {item}, {place}, {_words(sizes[n], lanes)})" for n in slots if modes[n] != TURNED
+        ]
 
     def turned_loads(self) -> list[str]:
         slots = [(n, slot.dtype) for n, slot in enumerate(self.program.slots) if self.variant.modes[n] == TURNED]
-        return [f"LOAD_turned({n}, {c_type(dtype)}, {_words(dtype.itemsize, self.variant.depth)})" for n, dtype in slots]
+        return [
+            f"LOAD_turned({n}, {c_type(dtype)}, {_words(dtype.itemsize, self.variant.depth)})" for n, dtype in slots
+        ]
 
     def sweep(self, item: str) -> dict[str, object]:
         """The loads, formulas and stores of the last pass."""
         block, stores = self.block(item, sweeping=True), self.program.stores
         block.lines += [f"{item}.x{n}.lane[lane] = {name};" for n, name in [(n, block(value)) for n, value in stores]]
         return {
-            "loads": self.moves("LOAD", [n for n in self.loaded(self.program.stored, True) if n not in self.held], item),
+            "loads": self.moves(
+                "LOAD", [n for n in self.loaded(self.program.stored, True) if n not in self.held], item
+            ),
             "formulas": block,
             "stores": self.moves("STORE", [n for n, _ in stores], item),
         }
@@ -129,11 +141,15 @@ class Writer:
     def stage(self, stage: Stage) -> str:
         folds = [(self.numbers[fold], fold) for fold in stage.folds]
         sums = [n for n, fold in folds if fold.value == "sum" and fold.is_float and not self.variant.held]
-        samples = [node.value for node in walk(stage.first.values()) if node.op == "sample" and node.value[0] in self.memory]
+        samples = [
+            node.value for node in walk(stage.first.values()) if node.op == "sample" and node.value[0] in self.memory
+        ]
         terms, again = self.block("item[d]"), self.block("head")
         for n, name in [(n, terms(fold.args[0])) for n, fold in folds]:
             terms.lines.append(f"part{n}[ROW] = combine{n}(part{n}[ROW], {name});")
-        terms.lines += [f"item[d].kept{self.numbers[node]}[lane] = {terms(node)};" for node in self.kept if node in terms.names]
+        terms.lines += [
+            f"item[d].kept{self.numbers[node]}[lane] = {terms(node)};" for node in self.kept if node in terms.names
+        ]
         if stage.again is not None:
             wanted = again(stage.again)
             again.lines.append(f"if ({wanted} && active && member == 0) atomic_or(&repeat, 1);")
@@ -194,13 +210,29 @@ class Writer:
         value, inside = block.of(lambda x: cast(x, working), dtype, "raw"), "1"
         if factor.guarded:
             row = slots.index("row")
-            inside = " && ".join(f"(uint)((int)call.word[{m}] + place.at[{m}]) < (uint)call.word[{m + 2}]" for m in (row, row + 1))
+            inside = " && ".join(
+                f"(uint)((int)call.word[{m}] + place.at[{m}]) < (uint)call.word[{m + 2}]" for m in (row, row + 1)
+            )
         word, words = _words(dtype.itemsize, factor.width).split(", ")
-        return fill("factor", X=name, n=n, along=int(factor.along), width=factor.width, inside=inside, word=word, words=words, stored=c_type(dtype), conversion=block, value=value)
+        return fill(
+            "factor",
+            X=name,
+            n=n,
+            along=int(factor.along),
+            width=factor.width,
+            inside=inside,
+            word=word,
+            words=words,
+            stored=c_type(dtype),
+            conversion=block,
+            value=value,
+        )
 
     def tile(self, tile: Tile) -> str:
         working = next(node.dtype for node in self.program.nodes if node.op == "product")
-        header = self.header(TILE=tile.side, ITEM=tile.item, STEP=tile.step, COLUMN_AXES=tile.column_axes, ROW_AXES=tile.row_axes)
+        header = self.header(
+            TILE=tile.side, ITEM=tile.item, STEP=tile.step, COLUMN_AXES=tile.column_axes, ROW_AXES=tile.row_axes
+        )
         types = f"typedef {c_type(working)} T;\ntypedef {c_type(working)}4 T4;"
         factors = [types, self._factor("A", tile.a, working), self._factor("B", tile.b, working)]
         return header + fill("tile", **self.frame(), **self.sweep("item"), factors=factors)
@@ -212,4 +244,6 @@ def kernel_source(program: Program, variant: Variant) -> str:
         return writer.tile(variant.tile)
     if variant.skeleton == "fold":
         return writer.header() + writer.fold()
-    return writer.header() + fill(variant.skeleton, **writer.frame(), **writer.sweep("item[d]"), turned_loads=writer.turned_loads())
+    return writer.header() + fill(
+        variant.skeleton, **writer.frame(), **writer.sweep("item[d]"), turned_loads=writer.turned_loads()
+    )

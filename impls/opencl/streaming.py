@@ -81,10 +81,15 @@ def launch_terms(arranged: Arrangement, facts: DeviceFacts) -> dict[str, float]:
     rounds = len(program.stages) * (1 + (arranged.team.bit_length() + 1) // 3)
     return terms | {
         "bytes read again": 0 if variant.held else lead * (passes - 1),
-        "bytes in short stretches": lead * (passes if not variant.held else 1) * max(0, 1 - stretch / (4 * SECTOR_BYTES)),
+        "bytes in short stretches": lead
+        * (passes if not variant.held else 1)
+        * max(0, 1 - stretch / (4 * SECTOR_BYTES)),
         "trips in turn": waves * trips * (1 if variant.held else passes),
         "barriers in turn": waves * rounds,
-        "folded lanes of the busiest unit": per_unit * variant.group * rounds * (variant.lanes if variant.columns else 1),
+        "folded lanes of the busiest unit": per_unit
+        * variant.group
+        * rounds
+        * (variant.lanes if variant.columns else 1),
     }
 
 
@@ -110,7 +115,10 @@ class Streaming(OnDevice):
 
     def unsupported(self, problem: Problem) -> str | None:
         if self.name != "opencl:direct":
-            if problem.steps[0].family not in ("norm", "softmax", "reduction", "matmul") or problem.operand("mean") is not None:
+            if (
+                problem.steps[0].family not in ("norm", "softmax", "reduction", "matmul")
+                or problem.operand("mean") is not None
+            ):
                 return "it only differs from opencl:direct for reductions, norms and matrix products"
             if self.name == "opencl:wide" and self.facts.max_group <= 256:
                 return f"{self.facts.name} has no work-groups above 256"
@@ -119,7 +127,10 @@ class Streaming(OnDevice):
     def _planned(self, problem: Problem, target: Gpu) -> tuple[Plan, Sequence[Arrangement]]:
         if target not in problem.memo:
             plan = lowering.lower(problem, target)
-            problem.memo[target] = plan, [a for launch in plan.launches for a in arrange.arrange(launch, problem, target)]
+            problem.memo[target] = (
+                plan,
+                [a for launch in plan.launches for a in arrange.arrange(launch, problem, target)],
+            )
         return problem.memo[target]
 
     def terms(self, problem: Problem) -> Terms:

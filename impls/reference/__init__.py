@@ -25,7 +25,7 @@ def _run_step(step: Step, operands: list[np.ndarray], previous: Any) -> np.ndarr
         for name, value in given.items()
     }
     if step.op == "concatenate":
-        args = {"tensors": list(args.values())}  # type: ignore[dict-item]
+        args = {"tensors": list(args.values())}
     result = np.asarray(FUNCTIONS[step.op](**args, **dict(step.attrs)))
     return result if dtypes.is_float(step.dtype) and dtypes.is_float(result.dtype) else result.astype(_wide(step.dtype))
 
@@ -42,7 +42,7 @@ class Reference(Implementation):
         family = problem.steps[0].family
         return {
             "calls": 1,
-            f"{family} calls": 1,
+            f"{family} calls": family not in ("elementwise", "movement"),
             "post-ops": len(problem.post),
             f"{family} elements": elements,
             "post-op elements": problem.result.size * len(problem.post),

@@ -27,11 +27,18 @@ def matmul(a: Array, b: Array, bias: Any = None) -> Array:
 
 
 def conv2d(
-    x: Array, weight: Array, stride: Pair, padding: Pair, dilation: Pair, groups: int, channel_axis: int, bias: Any = None
+    x: Array,
+    weight: Array,
+    stride: Pair,
+    padding: Pair,
+    dilation: Pair,
+    groups: int,
+    channel_axis: int,
+    bias: Any = None,
 ) -> Array:
     x = np.pad(np.moveaxis(x, channel_axis, 1), [(0, 0), (0, 0), *((pad, pad) for pad in padding)])
     reach = [step * (size - 1) + 1 for step, size in zip(dilation, weight.shape[2:], strict=True)]
-    windows = sliding_window_view(x, reach, (2, 3))[:, :, :: stride[0], :: stride[1], :: dilation[0], :: dilation[1]]  # type: ignore[call-overload]
+    windows = sliding_window_view(x, reach, (2, 3))[:, :, :: stride[0], :: stride[1], :: dilation[0], :: dilation[1]]
     batch, _, height, width = windows.shape[:4]
     outputs, inputs = len(weight), weight.shape[1]
     y = np.zeros((batch, groups, outputs // groups, height * width), x.dtype)
@@ -42,7 +49,9 @@ def conv2d(
     return np.moveaxis(y if bias is None else y + bias[:, None, None], 1, channel_axis)
 
 
-def _windows(x: Array, fill: Any, kernel_size: Pair, stride: Pair, padding: Pair, ceil_mode: bool, beyond: Any) -> Array:
+def _windows(
+    x: Array, fill: Any, kernel_size: Pair, stride: Pair, padding: Pair, ceil_mode: bool, beyond: Any
+) -> Array:
     """The windows of images shaped (..., H, W): `fill` in the padding, and `beyond` where one sticks out of that."""
     x = np.pad(x, [(0, 0)] * (x.ndim - 2) + [(pad, pad) for pad in padding], constant_values=fill)
     extra = []
@@ -50,7 +59,7 @@ def _windows(x: Array, fill: Any, kernel_size: Pair, stride: Pair, padding: Pair
         starts = [start for start in range(0, length - size + (step if ceil_mode else 1), step) if start < length - pad]
         extra.append((0, max(starts[-1] + size - length, 0)))
     x = np.pad(x, [(0, 0)] * (x.ndim - 2) + extra, constant_values=beyond)
-    return sliding_window_view(x, kernel_size, (-2, -1))[..., :: stride[0], :: stride[1], :, :]  # type: ignore[call-overload]
+    return sliding_window_view(x, kernel_size, (-2, -1))[..., :: stride[0], :: stride[1], :, :]
 
 
 def max_pool2d(x: Array, channel_axis: int, **window: Any) -> Array:

@@ -50,7 +50,13 @@ def group_norm(
 
 def _over_axes(centre: bool) -> Callable[..., Array]:
     def norm(
-        x: Array, eps: Array, axis: Axes, weight: Any = None, bias: Any = None, residual: Any = None, residual_out: Any = None
+        x: Array,
+        eps: Array,
+        axis: Axes,
+        weight: Any = None,
+        bias: Any = None,
+        residual: Any = None,
+        residual_out: Any = None,
     ) -> Array:
         x = x if residual is None else x + residual
         if residual_out is not None:

@@ -1,0 +1,103 @@
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+ROOT = Path(__file__).parent.parent
+
+# Tests see none of the user's settings or models, and keep their kernels from run to run.
+for name in ("DISPATCH_IMPL", "DISPATCH_EXCLUDE", "DISPATCH_MODEL", "DISPATCH_PERF_LOG", "DISPATCH_VERBOSE"):
+    os.environ.pop(name, None)
+os.environ.setdefault("DISPATCH_CACHE_DIR", str(ROOT / ".pytest_cache" / "dispatch"))
+_data = tempfile.TemporaryDirectory()
+os.environ["XDG_DATA_HOME"] = _data.name
+
+# Nearly every example compiles a kernel, so there are few by default, and a failure is not shrunk.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("DISPATCH_TEST_EXAMPLES", 12)),
+    phases=[Phase.explicit, Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+import dispatch as dp  # noqa: E402
+from dispatch import devices  # noqa: E402
+from dispatch.core import files  # noqa: E402
+
+
+def without_opencl(reason):
+    (pytest.fail if os.environ.get("DISPATCH_REQUIRE_OPENCL") else pytest.skip)(reason)
+
+
+@pytest.fixture
+def device():
+    found = devices.default()
+    return without_opencl(found) if isinstance(found, str) else found
+
+
+@pytest.fixture(params=["reference", "numba", "opencl"])
+def family(request):
+    """Forces each family in turn."""
+    if request.param == "opencl":
+        request.getfixturevalue("device")
+    with dp.force(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def large(family):
+    """Shrinks a count of elements where kernels run on a simulator."""
+    simulated = family == "opencl" and devices.find().facts.kind == "simulator"
+    return lambda count: min(count, 3000) if simulated else count
+
+
+@pytest.fixture
+def data_folder(tmp_path, monkeypatch):
+    """A folder of the test's own for installed models."""
+    monkeypatch.setattr(files, "data_folder", lambda: tmp_path / "data")
+    dp.load_model(None)
+    yield tmp_path / "data"
+    dp.load_model(None)
+
+
+@pytest.fixture
+def threads():
+    """Two usable threads, and no more, whatever the machine has."""
+    dp.set_num_threads(2)
+    try:
+        if dp.get_num_threads() < 2:
+            pytest.skip("needs two cores")
+        yield
+    finally:
+        dp.set_num_threads(None)
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs a script in a process of its own, which has to succeed."""
+
+    def run(code, *args, **variables):
+        script = tmp_path / f"script{len(list(tmp_path.glob('script*')))}.py"
+        script.write_text("import numpy as np\nimport dispatch as dp\n" + textwrap.dedent(code))
+        path = os.pathsep.join(
+            filter(
+                None, [variables.pop("PYTHONPATH", ""), str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]
+            )
+        )
+        environment = os.environ | {name: str(value) for name, value in variables.items()} | {"PYTHONPATH": path}
+        done = subprocess.run(
+            [sys.executable, script, *args], cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=600
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done
+
+    return run
