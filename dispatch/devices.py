@@ -14,12 +14,13 @@ after_fork(_known.clear)
 
 
 def find(device: Any = None) -> Device:
-    """The device with that name, number, kind or pyopencl queue. None is `DISPATCH_DEVICE`, or else the best one."""
+    """The device with that name, number, kind or pyopencl queue. The default is `DISPATCH_DEVICE`, or the best."""
     if type(device) is str and device in _known:
         return _known[device]
     from dispatch.impls.opencl import discovery
 
-    found = discovery.find(os.environ.get("DISPATCH_DEVICE") or None if device is None else device)
+    is_default = device is None or (type(device) is str and device == "opencl")
+    found = discovery.find(os.environ.get("DISPATCH_DEVICE") or None if is_default else device)
     _known[found.name] = found
     return found
 

@@ -31,6 +31,8 @@ def test_known_fault(impl, case, request):
 def agree(problem, family, fills=(cases.filled, with_special_values)):
     call = text.parse(problem)
     impls = [c.impl for c in call.describe().candidates if c.reason is None and c.impl.startswith(family)]
+    # The widest tile is slow to build and to simulate, and has cases of its own.
+    impls = [impl for impl in impls if impl != "opencl:tile128" or family == impl]
     assert impls, call.describe()
     for fill in fills:
         assert comparing.compare(call, impls, fill) == {}, problem
@@ -55,7 +57,9 @@ def test_each_path_of_the_cpu_kernels(problem):
     agree(problem, "numba")
 
 
-def test_float64_on_each_tile(device):
+def test_each_tile(device):
+    agree("matmul a=f32:132x40@device b=f32:40x136@device bias=f32:136@device", "opencl:tile128", [cases.filled])
+    agree("conv2d x=f16:1x3x7x5@device weight=f16:9x3x3x3@device padding=1", "opencl:tile128")
     agree("matmul a=f64:20x12@device b=f64:12x16@device", "opencl:tile")
 
 

@@ -97,7 +97,7 @@ def test_pools_of_processes(python, device):
 
 
 @posix
-def test_no_trace_is_left_in_the_process(python, device):
+def test_no_trace_is_left_in_the_process(python, device, tmp_path):
     code = """
         import os, re, sys, threadpoolctl
         def state():
@@ -110,7 +110,8 @@ def test_no_trace_is_left_in_the_process(python, device):
         dp.exp(x[0], impl="opencl")
         assert state() == before, (before[1:], state()[1:], set(state()[0].items()) ^ set(before[0].items()))
     """
-    python(code)
+    for _ in ("cold", "warm"):
+        python(code, POCL_CACHE_DIR=tmp_path / "pocl")
 
 
 def test_a_warm_start_loads_neither_numba_nor_a_driver(python):

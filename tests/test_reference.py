@@ -54,7 +54,7 @@ def test_statistics_against_exact_fractions(values, offset):
     values = [value + offset for value in values]
     mean = sum(map(Fraction, values)) / len(values)
     variance = sum((Fraction(value) - mean) ** 2 for value in values) / len(values)
-    assert reference.mean(values) == pytest.approx(float(mean), abs=1e-10)
+    assert reference.mean(values) == pytest.approx(float(mean), rel=1e-15, abs=1e-12)
     assert reference.var(values) == pytest.approx(float(variance), rel=1e-12)
     normalised = [float(Fraction(value) - mean) / math.sqrt(variance + Fraction(1, 10**5)) for value in values]
     np.testing.assert_allclose(reference.layer_norm(values), normalised, atol=1e-12)

@@ -11,10 +11,12 @@ from dispatch.impls.numba.memory import advanced
 from dispatch.impls.numba.skeletons import run_kernel
 from dispatch.impls.numba.threads import ALARM, BUSY, END_TASK, LINE_WORDS, NEXT_TASK, STATE, WORKERS
 
-# The states of a worker. Only the caller offers and withdraws, and only the worker starts, ends and falls asleep.
+# The states of a worker. Another thread offers, the caller withdraws, and the worker starts, ends and falls asleep.
 IDLE, OFFERED, RUNNING, ASLEEP = range(4)
 #: A worker waits this many pauses for the next launch, some hundred microseconds, before it sleeps.
 SPINS = 8192
+#: Each thread passes the offer on to this many, as waking one that sleeps takes microseconds.
+FAN_OUT = 4
 #: In a NumPy array, the pointer to the data follows the object's header.
 DATA = object.__basicsize__ // 8
 
@@ -84,6 +86,9 @@ def take_tasks(pool: int, me: int) -> None:
         launch + 8 * layout.LAUNCH_WORDS,
         load(pool, layout.JOB_POINTERS),
     )
+    for other in range(FAN_OUT * me + 1, FAN_OUT * (me + 1) + 1):
+        if other < threads and exchange(line_of(pool, other), STATE, OFFERED) == ASLEEP:
+            ring(load(line_of(pool, other), ALARM))
     turn = 0
     while turn < threads:
         share = line_of(pool, (me + turn) % threads)
@@ -120,10 +125,8 @@ def share_out(pool: int, launch: int, threads: int) -> None:
     for thread in range(threads):
         store(line_of(pool, thread), NEXT_TASK, tasks * thread // threads)
         store(line_of(pool, thread), END_TASK, tasks * (thread + 1) // threads)
-    for thread in range(1, threads):
-        if exchange(line_of(pool, thread), STATE, OFFERED) == ASLEEP:
-            ring(load(line_of(pool, thread), ALARM))
     take_tasks(pool, 0)
+    # In this order, a worker has made all its offers before those are looked at.
     for thread in range(1, threads):
         line, spins = line_of(pool, thread), 0
         if load(line, STATE) == OFFERED:

@@ -4,8 +4,8 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 from dispatch.core.device import Device
 from dispatch.core.errors import Unimplemented
 from dispatch.core.locks import ForkSafeLock, after_fork
+from dispatch.impls.opencl import traces
 
 #: A driver's first build takes a few seconds on a slow machine.
 PROBE_SECONDS = 30.0
@@ -93,19 +94,6 @@ def _probe() -> list[Entry]:
     return list(unique.values())
 
 
-@contextmanager
-def _leaving_no_trace() -> Iterator[None]:
-    """pyopencl's wheels set a variable to find their drivers, and PoCL would take over the handler of SIGFPE."""
-    before = {name: os.environ.get(name) for name in ("PYOPENCL_HOME", "POCL_SIGFPE_HANDLER")}
-    os.environ.setdefault("POCL_SIGFPE_HANDLER", "0")
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-
-
 def entries() -> list[Entry]:
     """All devices: the usable ones first, and of those the best."""
     global _entries
@@ -113,7 +101,7 @@ def entries() -> list[Entry]:
         if _entries is None:
             listed = _probe()
             if usable := [entry for entry in listed if entry.reason is None]:
-                with _leaving_no_trace():
+                with traces.undone():
                     from dispatch.impls.opencl import runtime
 
                     devices = [runtime.listed_device(entry.place) for entry in usable]

@@ -18,6 +18,7 @@ from dispatch.core.implementation import loaded_kernels
 from dispatch.core.locks import after_fork
 from dispatch.core.pool import Pool
 from dispatch.impls.formulas import BAD_INDEX
+from dispatch.impls.opencl import traces
 
 #: Pinned buffers in turn: one for the host, one on the bus, and one that waits.
 STAGES = 3
@@ -271,20 +272,21 @@ class OpenClDevice(Device):
     def compiled(self, key: str, source: Callable[[], str], exact_divide: bool) -> Compiled:
         if key in self._kernels:
             return self._kernels[key]
-        context, options = (
-            self.context,
-            ["-cl-fp32-correctly-rounded-divide-sqrt"] * (exact_divide and self.facts.exact_divide),
-        )
-        with self._build_lock, warnings.catch_warnings():
+        context, options = self.context, []
+        if exact_divide and self.facts.exact_divide:
+            options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        if self.facts.kind == "simulator":
+            options.append("-cl-opt-disable")  # Oclgrind's optimiser makes 128-bit integers, which it then cannot run.
+        with self._build_lock, warnings.catch_warnings(), traces.undone():
             warnings.simplefilter("ignore", cl.CompilerWarning)
             if key not in self._kernels:
                 try:
                     program = cl.Program(context, source()).build(
                         options, [self.device], str(files.cache_folder() / "opencl")
                     )
+                    self._kernels[key] = Compiled(cl.Kernel(program, "run"))
                 except cl.Error as error:
                     raise BuildError(f"{self.facts.name} failed to build a kernel: {error}") from None
-                self._kernels[key] = Compiled(cl.Kernel(program, "run"))
                 loaded_kernels.add(f"{self.name} {key}")
             return self._kernels[key]
 
