@@ -6,6 +6,7 @@ Every plausible candidate is timed through the public call. The problems come fr
 import argparse
 import itertools
 import math
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -53,9 +54,12 @@ def policies(groups: Sequence[Group]) -> dict[str, Callable[[Group], Timing]]:
         return by_place(group, tiles if large else tiles[2:])
 
     def single(name: str, group: Group) -> Timing:
-        return next((timing for timing in group if timing.record.impl == name), None) or by_place(group, tiles)
+        """One that has every op. Where it was too slow to be timed, the slowest that was stands in."""
+        own = [timing for timing in group if timing.record.impl == name]
+        return max(own or group, key=lambda timing: timing.seconds)
 
-    best = max(names, key=lambda name: sum(math.log(1 / single(name, group).seconds) for group in groups))
+    general = [name for name in names if re.fullmatch(r"reference:.*|opencl:direct|numba:(serial|parallel\d*)", name)]
+    best = max(general, key=lambda name: sum(math.log(1 / single(name, group).seconds) for group in groups))
     return {
         "the model": lambda group: min(group, key=lambda timing: fitting.predicted(timing, store.pricer())),
         "first supported in a fixed order": partial(by_place, on_host=tiles),

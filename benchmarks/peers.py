@@ -69,14 +69,13 @@ def main() -> None:
     rows = [
         {**row._asdict(), "times": {}} for row in listed if row.part == "floor" or re.search(args.match, row.problem)
     ]
+    stem = args.output / f"{args.suite}-{'gpu' if args.gpu else 'cpu'}"
+    args.output.mkdir(parents=True, exist_ok=True)
     for name in [worker.OURS, *(args.peers if args.peers is not None else GPU_PEERS if args.gpu else CPU_PEERS)]:
         print(f"{time.strftime('%X')} timing {name}", file=sys.stderr, flush=True)
         contend(name, [row for row in rows if name == worker.OURS or row["part"] != "blocked"], args)
-    for row in rows:
-        del row["sample"]
-    stem = args.output / f"{args.suite}-{'gpu' if args.gpu else 'cpu'}"
-    args.output.mkdir(parents=True, exist_ok=True)
-    stem.with_suffix(".json").write_text(json.dumps({"seed": args.seed, "rows": rows}))
+        kept = [{key: value for key, value in row.items() if key != "sample"} for row in rows]
+        stem.with_suffix(".json").write_text(json.dumps({"seed": args.seed, "rows": kept}))
     summary.write(stem)
 
 

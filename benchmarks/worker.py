@@ -21,7 +21,7 @@ from dispatch.testing import cases, comparing
 OURS = "dispatch"
 #: On a GPU a burst rotates through at least this many bytes of inputs, twice an H100's L2 cache.
 ROTATED_BYTES, MAX_SETS = 100 << 20, 64
-BURST_SECONDS, BURSTS = 0.008, 7
+BURST_SECONDS, BURSTS = 0.006, 7
 #: A peer that takes this many times the fastest time so far is timed once.
 HOPELESS = 8
 SAMPLES = 512

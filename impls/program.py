@@ -9,7 +9,7 @@ import hashlib
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -183,13 +183,20 @@ class Program:
 
     @cached_property
     def operations(self) -> tuple[int, int]:
-        """A rough count of the instructions for each element, and for each row."""
-        each = [*(fold for stage in self.stages for fold in stage.folds), *(self.stored if self.sweeps else ())]
-        varies: set[Expr] = set()
-        counts = [0, 0]
-        for node in walk(each):
-            if node.op in ("load", "index", "gather") or any(arg in varies and not is_fold(arg) for arg in node.args):
-                varies.add(node)
-        for node in self.nodes:
-            counts[node not in varies] += _WEIGHTS.get(node.op, 1) + is_fold(node)
-        return counts[0], counts[1]
+        return operations(self, (True,) * len(self.slots))
+
+
+@lru_cache(maxsize=4096)
+def operations(program: Program, varying: tuple[bool, ...]) -> tuple[int, int]:
+    """A rough count of the instructions for each element and for each row, given the slots that change along a row."""
+    each = [*(fold for stage in program.stages for fold in stage.folds), *(program.stored if program.sweeps else ())]
+    varies: set[Expr] = set()
+    counts = [0, 0]
+    for node in walk(each):
+        own = node.op in ("load", "index", "gather") and varying[node.value]
+        if own or any(arg in varies and not is_fold(arg) for arg in node.args):
+            varies.add(node)
+    for node in program.nodes:
+        is_plain_load = node.op == "gather" and node.args[0] not in varies
+        counts[node not in varies] += (1 if is_plain_load else _WEIGHTS.get(node.op, 1)) + is_fold(node)
+    return counts[0], counts[1]

@@ -47,6 +47,17 @@ class Launch(NamedTuple):
     def pieces(self) -> int:
         return -(-self.nest.length // self.piece)
 
+    @property
+    def footprint(self) -> int:
+        """The bytes that it touches. The taps of a window overlap, and count once."""
+        total, program = 0, self.program
+        for n, slot in enumerate(program.slots):
+            if slot.use != "index" and program.leaders[n] == n:
+                total += program.itemsizes[n] * math.prod(
+                    [size for size, strides in (*self.nest.kept, *self.nest.reduced) if strides[n]]
+                )
+        return total
+
 
 class Signature(NamedTuple):
     """The part of a problem that its programs depend on. It has no sizes."""

@@ -1,22 +1,17 @@
-"""Matrix products by NumPy's BLAS, with our epilogue.
+"""Matrix products by NumPy's BLAS, with our epilogue. Threads of ours each take a part of the product."""
 
-A BLAS library's own threads go on spinning after a call, on the cores that the next kernel needs, and know nothing of
-`set_num_threads`. So it is held to one thread while we call it, and threads of ours each take a part of the product.
-"""
-
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
 from functools import cache
-from typing import Any
 
 import numpy as np
 
 from dispatch.core import arrays, dtypes, host
 from dispatch.core.desc import contiguous
 from dispatch.core.implementation import Kernel
-from dispatch.core.locks import ForkSafeLock, after_fork
+from dispatch.core.locks import after_fork
 from dispatch.core.problem import Problem
+from dispatch.impls import blas_threads
 from dispatch.impls.lowering import products
 from dispatch.impls.lowering.plan import Plan
 from dispatch.impls.lowering.views import view_of
@@ -26,17 +21,6 @@ from dispatch.impls.numba.streaming import Load, Threaded, job_of, load_of
 #: The fewest rows or columns in one thread's part.
 LEAST_PART = 32
 
-_lock = ForkSafeLock()
-_callers = 0
-_limit: Any = None
-
-
-@cache
-def _libraries() -> Any:
-    import threadpoolctl
-
-    return threadpoolctl.ThreadpoolController().select(user_api="blas")
-
 
 @cache
 def _executor() -> ThreadPoolExecutor:
@@ -44,21 +28,6 @@ def _executor() -> ThreadPoolExecutor:
 
 
 after_fork(_executor.cache_clear)
-
-
-@contextmanager
-def _on_one_thread() -> Iterator[None]:
-    global _callers, _limit
-    with _lock:
-        _limit = _limit if _callers else _libraries().limit(limits=1)
-        _callers += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _callers -= 1
-            if not _callers:
-                _limit.restore_original_limits()
 
 
 def _multiply(a: np.ndarray, b: np.ndarray, product: np.ndarray) -> None:
@@ -70,10 +39,10 @@ class Blas(Threaded):
     ops = frozenset({"matmul"})
     algorithm = "blas-"
 
-    def unsupported(self, problem: Problem) -> str | None:
+    def declines(self, problem: Problem) -> str | None:
         if min(desc.ndim for desc in problem.operands[:2]) < 2:
             return "a factor is a vector, which numba:serial and numba:parallel read at the memory's speed"
-        return super().unsupported(problem) or products.unsupported_by_tiles(problem)
+        return products.unsupported_by_tiles(problem)
 
     def _epilogue(self, problem: Problem) -> Plan:
         """The product is the tensor after the result."""
@@ -119,7 +88,7 @@ class Blas(Threaded):
             mine, *others = [
                 (a[..., rows, :], b[..., columns], product[..., rows, columns]) for rows, columns in blocks
             ]
-            with _on_one_thread():
+            with blas_threads.only_one():
                 futures = [_executor().submit(_multiply, *part) for part in others]
                 try:
                     _multiply(*mine)

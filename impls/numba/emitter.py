@@ -294,6 +294,8 @@ class Emitter:
         """The vectors of a pass that start at `steps`. All loads come before the stores, which may be in place."""
         lanes, period = self.lanes, self.variant.period
         evaluators = [self.evaluator(builder, "run", lanes, step, count, stage) for step in steps]
+        if count is not None:
+            evaluators[0].live = memory.first_lanes(builder, count, lanes // period, period)
         results = [in_step(evaluators, root) for root in self.roots(stage)]
         if stage is None:
             for (slot, _), values in zip(self.program.stores, results, strict=True):
@@ -307,8 +309,7 @@ class Emitter:
             for fold, values in zip(stage.folds, results, strict=True):
                 value = values[part]
                 if count is not None:
-                    mask = memory.first_lanes(builder, count, lanes // period, period)
-                    value = builder.select(mask, value, evaluate(identity(fold.value, fold.dtype)))
+                    value = builder.select(evaluate.live, value, evaluate(identity(fold.value, fold.dtype)))
                 partial = self.get(builder, "partial", fold, part, kind=value.type)
                 self.put(builder, evaluate.of(COMBINE[fold.value], fold.dtype, partial, value), "partial", fold, part)
 

@@ -162,8 +162,8 @@ class Tiled(Threaded):
     ops = frozenset({"matmul", "conv2d"})
     algorithm = "tiled-"
 
-    def unsupported(self, problem: Problem) -> str | None:
-        return super().unsupported(problem) or products.unsupported_by_tiles(problem)
+    def declines(self, problem: Problem) -> str | None:
+        return products.unsupported_by_tiles(problem)
 
     def recipe(self, problem: Problem) -> Recipe:
         return direct_recipe(problem, self.threads)

@@ -14,7 +14,7 @@ from dispatch.impls.lowering.plan import Plan
 from dispatch.impls.lowering.views import volume
 from dispatch.impls.numba import arrange, native, threads
 from dispatch.impls.numba.arrange import DENSE, EACH_ELEMENT, FIXED, STRIDED, TURNED, Arrangement, Variant
-from dispatch.impls.program import Program
+from dispatch.impls.program import Program, operations
 
 #: Below this many elements a kernel ends sooner than another thread could take the GIL and give it back.
 HOLDS_GIL = 4096
@@ -33,7 +33,7 @@ class Load(NamedTuple):
 
 def load_of(arranged: Arrangement) -> Load:
     program, variant = arranged.launch.program, arranged.variant
-    each, per_row = program.operations
+    each, per_row = operations(program, tuple([changes == EACH_ELEMENT for changes in variant.changes]))
     rows = volume(arranged.outer) * arranged.rows.size
     runs = rows * volume(arranged.runs)
     elements = runs * arranged.run.size * variant.period
@@ -58,7 +58,7 @@ def load_of(arranged: Arrangement) -> Load:
     if strided or shuffled:
         amounts["strided elements"] = elements * strided
         amounts["transposed elements" if TURNED in variant.modes else "shuffled elements"] = elements * shuffled
-    return Load(arranged.tasks, elements * nbytes, amounts)
+    return Load(arranged.tasks, arranged.launch.footprint, amounts)
 
 
 def threaded_terms(loads: Sequence[Load], count: int) -> Terms:
@@ -130,7 +130,16 @@ class Threaded(Implementation):
     def unsupported(self, problem: Problem) -> str | None:
         if "dtype reason" not in problem.memo:
             problem.memo["dtype reason"] = lowering.unsupported_dtype(problem)
-        return problem.memo["dtype reason"]
+        return problem.memo["dtype reason"] or self.declines(problem) or self._adds_nothing(problem)
+
+    def declines(self, problem: Problem) -> str | None:
+        """Why the algorithm does not suit the problem, or None."""
+        return None
+
+    def _adds_nothing(self, problem: Problem) -> str | None:
+        if self.name[-1].isdigit() and all([load.tasks <= self.threads for load in self.loads(problem)]):
+            return f"with so few tasks it would run just as {self.name.rstrip('0123456789')} does"
+        return None
 
 
 class Streaming(Threaded):

@@ -101,7 +101,11 @@ def _rarely(evaluators: Sequence["Evaluator"], condition: Expr, slow: Expr, usua
         [cgutils.alloca_once_value(builder, value) for value in values],
         [dict(one.values) for one in evaluators],
     )
-    with builder.if_then(any_lane(builder, reduce(builder.or_, masks)), likely=False):
+    # The zeros in the missing lanes of a tail are just what sends a division down the slow path.
+    live = [
+        mask if one.live is None else builder.and_(mask, one.live) for one, mask in zip(evaluators, masks, strict=True)
+    ]
+    with builder.if_then(any_lane(builder, reduce(builder.or_, live)), likely=False):
         for mask, other, value, cell in zip(masks, in_step(evaluators, slow), values, cells, strict=True):
             builder.store(builder.select(mask, other, value), cell)
     for one, before in zip(evaluators, known, strict=True):
@@ -115,6 +119,8 @@ class Evaluator:
     def __init__(self, builder: ir.IRBuilder, lanes: int, leaf: Callable[["Evaluator", Expr], ir.Value | None]) -> None:
         self.builder, self.lanes, self.leaf = builder, lanes, leaf
         self.values: dict[Expr, ir.Value] = {}
+        #: The mask of the lanes that exist, if perhaps not all do.
+        self.live: ir.Value | None = None
 
     def type_of(self, dtype: np.dtype) -> ir.VectorType:
         return ir.VectorType(element_type(dtype), self.lanes)

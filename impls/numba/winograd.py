@@ -186,7 +186,7 @@ class Winograd(Tiled):
     ops = frozenset({"conv2d"})
     side: int
 
-    def unsupported(self, problem: Problem) -> str | None:
+    def declines(self, problem: Problem) -> str | None:
         attrs, weight = problem.attrs, problem.operands[1]
         if (weight.shape[2:], attrs["stride"], attrs["dilation"], attrs["groups"]) != ((3, 3), (1, 1), (1, 1), 1):
             return "it takes a 3x3 window with stride, dilation and groups of 1"
@@ -194,7 +194,7 @@ class Winograd(Tiled):
             return f"it takes {LEAST_CHANNELS} or more channels in and out"
         if dtypes.carrier(problem.steps[0].compute) != F32:
             return "it is accurate enough only for float32 and the half types"
-        return super().unsupported(problem)
+        return super().declines(problem)
 
     def recipe(self, problem: Problem) -> Recipe:
         return recipe(problem, self.side, self.threads)

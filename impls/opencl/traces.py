@@ -23,7 +23,7 @@ def _actions() -> dict[int, ctypes.Array[ctypes.c_void_p]]:
 def _is_llvms(handler: int | None) -> bool:
     place = _Struct()
     found = handler and ctypes.CDLL(None).dladdr(ctypes.c_void_p(handler), place)
-    return bool(found) and any(name in ctypes.string_at(place[0]) for name in (b"LLVM", b"pocl"))
+    return bool(found) and any(name in ctypes.string_at(place[0] or 0) for name in (b"LLVM", b"pocl"))
 
 
 @contextmanager

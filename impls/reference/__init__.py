@@ -1,4 +1,4 @@
-"""The oracle: plain NumPy in float64, rounded once. It shares nothing with the compiled back ends."""
+"""The oracle: plain NumPy in float64, rounded once. It shares no formula with the compiled back ends."""
 
 from typing import Any
 

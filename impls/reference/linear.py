@@ -8,6 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from dispatch.core.problem import Problem
+from dispatch.impls import blas_threads
 
 Array = np.ndarray
 Pair = tuple[int, int]
@@ -22,10 +23,12 @@ def products(problem: Problem) -> int:
     return problem.result.size * math.prod(problem.attrs["kernel_size"]) if problem.steps[0].family == "pool" else 0
 
 
+@blas_threads.only_one()
 def matmul(a: Array, b: Array, bias: Any = None) -> Array:
     return a @ b if bias is None else a @ b + bias
 
 
+@blas_threads.only_one()
 def conv2d(
     x: Array,
     weight: Array,
