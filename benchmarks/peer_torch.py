@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch._dynamo
 from torch.nn import functional
 
 torch.set_grad_enabled(False)
+torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 10_000
 torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
 torch.backends.cudnn.benchmark = True
 
@@ -77,7 +79,10 @@ def function_of(op: str, arguments: dict[str, Any], compiled: bool) -> tuple[Cal
                 words.append(f"{key}={key}{place}")
         scope[f"op{place}"] = OPS[name]
         body = f"op{place}({', '.join(words)})"
-    function = eval(f"lambda {', '.join(f't{n}' for n in range(len(tensors)))}: {body}", scope)
+    # torch.compile sends all functions that have no file through one wrapper, which soon reaches its recompile limit.
+    function = eval(
+        compile(f"lambda {', '.join(f't{n}' for n in range(len(tensors)))}: {body}", __file__, "eval"), scope
+    )
     return torch.compile(function, dynamic=False, fullgraph=True) if compiled else function, tensors
 
 

@@ -5,6 +5,7 @@ import json
 import re
 import statistics
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -118,7 +119,8 @@ def chart(table: list[Row], path: Path) -> None:
 
 
 def write(stem: Path) -> None:
-    table = figures(json.loads(stem.with_suffix(".json").read_text())["rows"])
+    rows = json.loads(stem.with_suffix(".json").read_text())["rows"]
+    table = figures(rows)
     # A CPU's absolute times say more about the machine's neighbours than about the code.
     keys = [key for key in table[0] if any(row[key] for row in table) and (key != "us" or table[0]["device us"])]
     with stem.with_suffix(".csv").open("w", newline="") as file:
@@ -126,6 +128,11 @@ def write(stem: Path) -> None:
         csv.writer(file, lineterminator="\n").writerows([keys, *cells])
     chart(table, stem.with_suffix(".png"))
     print(markdown(table))
+    failures = Counter(
+        (name, own["error"][:60]) for row in rows for name, own in row["times"].items() if "error" in own
+    )
+    for (name, error), count in failures.items():
+        print(f"{name} has no time for {count} rows: {error}")
     print(f"\nEvery row is in {stem.with_suffix('.csv')}")
 
 

@@ -14,6 +14,7 @@ from dispatch.forcing import current_scope
 from dispatch.operands import coerce
 from dispatch.primitive import Primitive, checked_target
 from dispatch.resolve import RESULT, Request, bind_post, operand_names, resolve
+from dispatch.tensor import Tensor
 
 _look_up = cache.primitives.get
 _watchers = observers.active
@@ -62,13 +63,13 @@ def _scan(op: Op, operands: Sequence[Any], attrs: Sequence[Any], key: list[Any],
         kind = type(value)
         if kind is ndarray:
             key += (value.shape, value.strides, value.dtype)
+        elif kind is Tensor:
+            key.append(value.desc)
         elif value is None or value is RESULT:
             key.append(value)
             continue
         elif kind is float or kind is int:
             key.append(kind.__name__)
-        elif isinstance(value, Stored):
-            key.append(value.desc)
         else:
             place = [other is value for other in operands].index(True)
             value = coerce(value, f"{op.name}: {operand_names(op, len(operands))[place]}")

@@ -155,8 +155,7 @@ class Descriptor:
             return [Candidate(impl, reason=device) for impl in absent]
         impls = filter(self._is_listed, registry.on_device(device.facts, device))
         candidates = [self._ask(impl, device.facts) for impl in impls]
-        if self._place == HOST and (device.facts.kind == "simulator" or not self.pricer.has_measured(device.facts)):
-            note = "the device is a simulator" if device.facts.kind == "simulator" else "the device is not calibrated"
+        if self._place == HOST and (note := self.pricer.objection(device.facts)):
             return [c if c.reason else replace(c, only_if_forced=note) for c in candidates]
         return candidates
 

@@ -27,8 +27,8 @@ def allocator(desc: TensorDesc, kind: type[Stored] = Stored) -> Callable[[], Any
     """A function that gives a dense tensor as a kernel takes it."""
     if desc.device == HOST:
         return arrays.allocator(desc)
-    allocate, nbytes = devices.find(desc.device).allocate, desc.nbytes
-    return lambda: kind(desc, allocate(nbytes))
+    allocate = devices.find(desc.device).allocator(desc.nbytes)
+    return lambda: kind(desc, allocate())
 
 
 def _in_memory_order(data: np.ndarray, like: TensorDesc) -> np.ndarray:

@@ -61,6 +61,10 @@ def runnable(descriptor: Descriptor) -> list[Candidate]:
 
 
 def plausible(candidates: Sequence[Candidate], factor: float, seconds: float) -> list[Candidate]:
-    """Without those that are predicted to take both `factor` times the best one's time, and `seconds`."""
+    """Without those that are predicted to take both `factor` times the best one's time, and `seconds`.
+
+    Of variants that come to the very same work, as with more threads than tasks, the first stands for all.
+    """
     best = min((candidate.seconds or 0 for candidate in candidates), default=0)
-    return [c for c in candidates if not max(factor * best, seconds) < (c.seconds or 0) < math.inf]
+    distinct = [c for n, c in enumerate(candidates) if all(c.work != other.work for other in candidates[:n])]
+    return [c for c in distinct if not max(factor * best, seconds) < (c.seconds or 0) < math.inf]

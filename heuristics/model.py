@@ -43,6 +43,8 @@ class Hardware:
     #: The most host threads that were usable when it was measured.
     threads: int
     costs: dict[str, Cost] = field(default_factory=dict)
+    #: False for an OpenCL device on the host's own cores, unless it was seen to win calls on host tensors.
+    competes: bool = True
     #: Which of the shipped files it comes from.
     origin: str = ""
 
@@ -57,6 +59,7 @@ class Model:
             {
                 **facts_to_json(entry.facts),
                 "threads": entry.threads,
+                "competes": entry.competes,
                 "costs": {
                     name: {
                         "revision": cost.revision,
@@ -124,7 +127,9 @@ def read(path: Path) -> Model:
             known = {
                 name: Cost(expect(cost, "revision", int), amounts(cost, "seconds")) for name, cost in costs.items()
             }
-            model.hardware[facts.hardware] = Hardware(facts, max(expect(entry, "threads", int), 1), known)
+            model.hardware[facts.hardware] = Hardware(
+                facts, max(expect(entry, "threads", int), 1), known, expect(entry, "competes", bool)
+            )
     except json.JSONDecodeError as error:
         raise FormatError(f"{path}, line {error.lineno}: not a model: invalid JSON ({error.msg})") from None
     except (ValueError, RecursionError) as error:
@@ -149,11 +154,11 @@ class Pricer:
         # Of the shipped files, only the nearest says which devices this machine is likely to have.
         nearest = next((entry.origin for entry in self._sources(host.facts()) if entry.origin), "")
         classes = {name: entry for name, entry in shipped.hardware.items() if entry.origin == nearest} | own.hardware
-        self._measured = {name for name, entry in classes.items() if TRANSFER in entry.costs}
+        self._measured = {name: entry for name, entry in classes.items() if TRANSFER in entry.costs}
         self._devices = [
             (entry.facts, *self._floor(entry))
             for entry in classes.values()
-            if isinstance(entry.facts, DeviceFacts) and self.has_measured(entry.facts)
+            if isinstance(entry.facts, DeviceFacts) and self.objection(entry.facts) is None
         ]
         self.least_on_a_device = min((fixed for _, fixed, _ in self._devices), default=math.inf)
         self._reference = self.rates(Work(host.facts(), REFERENCE, 1, {})) or {}
@@ -197,6 +202,12 @@ class Pricer:
 
     def has_measured(self, facts: DeviceFacts) -> bool:
         return facts.kind != "simulator" and facts.hardware in self._measured
+
+    def objection(self, facts: DeviceFacts) -> str | None:
+        """Why a call on host tensors must not go to this device unasked, or None."""
+        if not self.has_measured(facts):
+            return "the device is a simulator" if facts.kind == "simulator" else "the device is not calibrated"
+        return None if self._measured[facts.hardware].competes else "the device was measured to lose on host tensors"
 
     def _floor(self, entry: Hardware) -> tuple[float, float]:
         """The least that a call on host tensors takes on a device, and the least for each byte of them."""

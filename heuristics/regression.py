@@ -13,6 +13,7 @@ from copy import deepcopy
 import numpy as np
 from scipy import linalg, optimize, sparse
 
+from dispatch.core.device import DeviceFacts
 from dispatch.heuristics.model import Cost, Hardware, Model, Pricer, Work
 from dispatch.heuristics.perflog import Timing
 
@@ -23,6 +24,8 @@ RIVAL, RIVAL_WEIGHT = 2.5, 4.0
 OWN_PRIOR, BORROWED_PRIOR = 0.5, 0.02
 #: With this many timings of a term, its coefficient is free to rise from 0.
 ENOUGH = 30
+#: The share of its races on host tensors that a device on the host's own cores has to win, to be chosen for any.
+LEAST_WINS = 0.1
 ROUNDS = 30
 
 
@@ -65,6 +68,15 @@ def _solve(
     return np.where(x < 1e-6, 0, x) * unit
 
 
+def _competes(facts: DeviceFacts, groups: Sequence[Sequence[Timing]], without_evidence: bool) -> bool:
+    """Such a device is timed too seldom for its prices to be trusted where they come out lowest by a little."""
+    wins = []
+    for group in (group for group in groups if "@" not in group[0].record.problem):
+        on_it = [timing.record.work[0].facts == facts for timing in sorted(group, key=lambda timing: timing.seconds)]
+        wins += on_it[:1] if any(on_it) and not all(on_it) else []
+    return sum(wins) >= LEAST_WINS * len(wins) if wins else without_evidence
+
+
 def refit(groups: Sequence[Sequence[Timing]], prior: Pricer) -> Model:
     """The prior's own model, with new coefficients for every term that the timings have."""
     model = deepcopy(prior.own)
@@ -90,6 +102,10 @@ def refit(groups: Sequence[Sequence[Timing]], prior: Pricer) -> Model:
                         cells.append((row, column, amount))
     if not cells:
         return model
+    for entry in model.hardware.values():
+        if isinstance(entry.facts, DeviceFacts) and entry.facts.kind == "cpu":
+            before = prior.objection(entry.facts) is None
+            entry.competes = _competes(entry.facts, groups, before)
     rows, places, values = zip(*cells, strict=True)
     amounts = sparse.csr_array((np.array(values, float), (rows, places)), (len(times), len(columns)))
     known = [(prior.rates(work) or {}).get(term) for work, (_, _, term) in zip(works, columns, strict=True)]

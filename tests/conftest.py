@@ -71,12 +71,13 @@ def data_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def threads():
-    """Two usable threads, and no more, whatever the machine has."""
+    """Two usable threads and no device, whatever the machine has: a GPU would outrun so few."""
     dp.set_num_threads(2)
     try:
         if dp.get_num_threads() < 2:
             pytest.skip("needs two cores")
-        yield
+        with dp.exclude("opencl"):
+            yield
     finally:
         dp.set_num_threads(None)
 

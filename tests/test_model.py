@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 import dispatch as dp
 from dispatch import text
 from dispatch.cli import main
+from dispatch.core.device import DeviceFacts
 from dispatch.heuristics import measuring, model, onednn, perflog, plotting, store
 
 DATA = Path(__file__).parent / "data"
@@ -62,7 +63,9 @@ def test_a_loaded_model_replaces_cached_choices(tmp_path, log, python):
     dp.exp(x)
     assert dp.cache_info().primitives[-1].impl == "numba:serial"
     assert (
-        python(f"print(dp.describe('{MIDDLE}').impl)", DISPATCH_MODEL=path, OMP_NUM_THREADS=2).stdout
+        python(
+            f"print(dp.describe('{MIDDLE}').impl)", DISPATCH_MODEL=path, OMP_NUM_THREADS=2, DISPATCH_EXCLUDE="opencl"
+        ).stdout
         == "numba:serial\n"
     )
 
@@ -91,6 +94,20 @@ def test_logs_of_several_machines_fit_apart(tmp_path, log):
     result = dp.fit([log, other])
     assert set(result.model.hardware) == {f"cpu: {name}", "cpu: another processor"}
     assert dp.describe(MIDDLE).impl == "numba:serial"
+
+
+@pytest.mark.parametrize("wins", [False, True])
+def test_opencl_on_the_hosts_own_cores_is_chosen_only_once_it_was_seen_to_win(tmp_path, wins):
+    facts = DeviceFacts("a driver for the CPU", "cpu", 2, 256, 1 << 15, 1 << 30, True, True, True)
+    path = write_log(tmp_path / "log.jsonl")
+    with closing(perflog.Writer(path)) as writer:
+        for timing in perflog.read(path).timings.values():
+            work = [model.Work(facts, "opencl", 1, {"calls": 1}), model.Work(facts, "transfer", 1, {"uploads": 1})]
+            writer.write(
+                timing.record._replace(impl="opencl:direct", threads=1, work=work).opening(), 1e-6 if wins else 1
+            )
+    assert dp.fit(path).accepted
+    assert (store.pricer().objection(facts) is None) == wins
 
 
 def test_timings_of_another_revision_are_left_out(log):

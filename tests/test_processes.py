@@ -126,7 +126,7 @@ def test_a_warm_start_loads_neither_numba_nor_a_driver(python):
 
 @posix
 def test_the_choice_follows_the_usable_threads(python):
-    show = "print(dp.get_num_threads(), dp.describe('gelu x=f32:9000000').impl)"
+    show = "print(dp.get_num_threads(), dp.describe('gelu x=f32:9000000', impl='numba').impl)"
     assert python(show, OMP_NUM_THREADS=1).stdout == "1 numba:serial\n"
     assert (
         python(f"import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); {show}").stdout
@@ -196,12 +196,12 @@ def test_a_device_without_room(device, monkeypatch):
     with pytest.raises(dp.AllocationError, match=r"INVALID_BUFFER_SIZE|MEM_OBJECT_ALLOCATION_FAILURE|OUT_OF"):
         dp.empty((1 << 50,), "uint8")
 
-    def refuse(nbytes):
+    def refuse():
         raise dp.AllocationError("MEM_OBJECT_ALLOCATION_FAILURE")
 
     x, out, resident = np.ones(99, np.float32)[::2], np.zeros(50, np.float32), dp.to_device(np.zeros(50, np.float32))
     dp.cache_clear()
-    monkeypatch.setattr(device, "allocate", refuse)
+    monkeypatch.setattr(device, "allocator", lambda nbytes: refuse)
     for target, impl in ((out, "opencl"), (resident, "opencl")):
         with pytest.raises(dp.AllocationError, match="MEM_OBJECT_ALLOCATION_FAILURE"):
             dp.add(x, 1, out=target, impl=impl)

@@ -55,8 +55,8 @@ class Device(ABC):
     facts: DeviceFacts
 
     @abstractmethod
-    def allocate(self, nbytes: int) -> Any:
-        """Uninitialised memory, which is released with the last reference to it."""
+    def allocator(self, nbytes: int) -> Callable[[], Any]:
+        """A function that gives uninitialised memory, which is released with the last reference to it."""
 
     @abstractmethod
     def borrow(self, array: np.ndarray) -> Any | None:

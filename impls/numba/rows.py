@@ -17,6 +17,9 @@ from dispatch.impls.numba.memory import Access, advanced, read, write
 from dispatch.impls.numba.vectors import element_type
 from dispatch.impls.program import Program, Stage
 
+#: About what one core reads in the time that the memory takes to answer.
+PREFETCH_BYTES = 2048
+
 
 class RowEmitter(Emitter):
     def __init__(self, program: Program, variant: Variant) -> None:
@@ -64,16 +67,18 @@ class RowEmitter(Emitter):
     def whole(self, builder: Builder, step: ir.Value, *, stage: Stage | None) -> None:
         groups = self.lanes // self.row_lanes
         self.elements(builder, [builder.add(step, WORD(part * groups)) for part in range(self.unroll)], None, stage)
-        if stage is None and self.program.stages:
-            self._prefetch_next_row(builder, step)
+        if self.program.stages and stage is (None if self.program.sweeps else self.program.stages[-1]):
+            self._prefetch(builder, step)
 
-    def _prefetch_next_row(self, builder: Builder, step: ir.Value) -> None:
-        """While a row is swept from the cache, the memory would otherwise idle."""
+    def _prefetch(self, builder: Builder, step: ir.Value) -> None:
+        """While a later pass reads a row from the cache, fetch the next. In an only pass, run ahead of the hardware."""
         for node in walk(self.program.stages[0].terms):
             if node.op == "load" and self.variant.modes[node.value] == DENSE:
                 here = self.access(builder, node.value, "run", step, self.lanes, None).address
                 distance = self.field(builder, node.value, arrange.ROW_STRIDE)
-                if self.variant.stashes:
+                if len(self.program.stages) + self.program.sweeps == 1:
+                    distance = WORD(PREFETCH_BYTES)
+                elif self.variant.stashes:
                     # A long row would push its own stash out of the cache.
                     fits = builder.icmp_signed("<", self.get(builder, "count"), WORD(arrange.CACHED // 2))
                     distance = builder.select(fits, distance, WORD(0))

@@ -162,10 +162,12 @@ def _down_columns(emitter: ColumnEmitter, stage: Stage | None) -> Any:
     settle, element = (hook(partial(emit, stage=stage)) for emit in (emitter.settle, emitter.element))
     clear, flush = (hook(partial(emit, stage=stage)) for emit in (emitter.clear, emitter.flush))
 
-    most = MAX_TURNED if emitter.turned else COLUMN_STEPS * (1 + emitter.variant.brief)
+    # Rows that are only a few more are taken in one visit, and so are those of a tile, which lie in the cache.
+    at_once = MAX_TURNED if emitter.turned else 2 * COLUMN_STEPS
 
     def walk(columns: int, first_run: int, first_step: int, count: int, run_length: int) -> None:
         run, first, done = first_run, first_step, 0
+        most = at_once if run_length <= at_once else COLUMN_STEPS
         while done < count:
             enter_run(run, done - first)
             end = lesser(run_length, first + count - done)

@@ -94,7 +94,14 @@ def _kernel(program: Program, variant: Variant) -> int:
 
 def job_of(arranged: Arrangement, arguments: int, streams: bool = False) -> threads.Job:
     program, kernel = arranged.launch.program, _kernel(arranged.launch.program, arranged.variant)
-    streams = streams and arranged.launch.buffers[program.stores[-1][0]] >= 0 and program.operations[0] < 32
+    # A cache line that is written partly past the cache and partly through it is slower than either.
+    stretch = (
+        min(arranged.piece, arranged.run.size) * arranged.variant.period * program.itemsizes[program.stores[-1][0]]
+    )
+    in_lines = stretch >= 4096 or (stretch % 128 == 0 and arranged.run.size % 32 == 0)
+    streams = (
+        streams and in_lines and arranged.launch.buffers[program.stores[-1][0]] >= 0 and program.operations[0] < 32
+    )
     return threads.Job(kernel, arranged.tasks, arrange.table(arranged, arguments, streams), arranged.workspace_bytes)
 
 
@@ -130,15 +137,10 @@ class Threaded(Implementation):
     def unsupported(self, problem: Problem) -> str | None:
         if "dtype reason" not in problem.memo:
             problem.memo["dtype reason"] = lowering.unsupported_dtype(problem)
-        return problem.memo["dtype reason"] or self.declines(problem) or self._adds_nothing(problem)
+        return problem.memo["dtype reason"] or self.declines(problem)
 
     def declines(self, problem: Problem) -> str | None:
         """Why the algorithm does not suit the problem, or None."""
-        return None
-
-    def _adds_nothing(self, problem: Problem) -> str | None:
-        if self.name[-1].isdigit() and all([load.tasks <= self.threads for load in self.loads(problem)]):
-            return f"with so few tasks it would run just as {self.name.rstrip('0123456789')} does"
         return None
 
 

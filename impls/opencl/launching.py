@@ -48,12 +48,13 @@ class Bound:
 
 def bind(device: OpenClDevice, arrangements: Sequence[Arrangement], scratch_bytes: int) -> Kernel:
     launches = [Bound(device, arranged) for arranged in arrangements]
+    allocate = device.allocator(scratch_bytes)
     events, enqueue = device.events, cl.enqueue_nd_range_kernel
     checks, scratch = any(launch.checks for launch in launches), contiguous((scratch_bytes,), U8, device.name)
 
     def kernel(*tensors: Any) -> None:
         if scratch_bytes:
-            tensors = (*tensors, Stored(scratch, device.allocate(scratch_bytes)))
+            tensors = (*tensors, Stored(scratch, allocate()))
         with device.lock:
             try:
                 if device.is_profiling and not events:

@@ -135,10 +135,10 @@ class OpenClDevice(Device):
             raise AllocationError(f"{self.facts.name} cannot allocate {nbytes:,} bytes: {error}") from None
         return _block(buffer)
 
-    def allocate(self, nbytes: int) -> Memory:
-        size = Pool.size_class(nbytes)
+    def allocator(self, nbytes: int) -> Callable[[], Memory]:
+        size, pool, take = Pool.size_class(nbytes), self.pool, self.pool.take
         size = size if size <= self.facts.max_allocation else nbytes
-        return Memory(self.pool.take(size), self.pool, size)
+        return lambda: Memory(take(size), pool, size)
 
     def borrow(self, array: np.ndarray) -> Memory | None:
         if not (self.facts.shares_memory and array.flags.c_contiguous and array.size and array.ctypes.data % 16 == 0):
@@ -164,7 +164,7 @@ class OpenClDevice(Device):
             cl.enqueue_barrier(self.queue, wait_for=list(array.events))
         if array.queue is not None and array.queue != self.queue:
             array.queue.finish()
-        return Memory(_block(array.base_data)) if array.size else self.allocate(0)
+        return Memory(_block(array.base_data)) if array.size else self.allocator(0)()
 
     @cached_property
     def _pinned(self) -> list[np.ndarray]:
