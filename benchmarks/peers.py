@@ -37,9 +37,12 @@ def contend(name: str, rows: list[dict[str, Any]], args: argparse.Namespace) -> 
     try:
         for _, pipe in workers:
             pipe.recv()
-        for _, pipe in workers:
+        for process, pipe in workers:
             pipe.send(None)
             results |= pipe.recv()
+            # Its shutdown would take a core from the next one's first rows.
+            process.kill()
+            process.join()
     finally:
         for process, _ in workers:
             process.kill()

@@ -11,10 +11,11 @@ from dispatch.core.device import Stored
 from dispatch.definition import Op
 from dispatch.descriptor import Descriptor
 from dispatch.forcing import current_scope
-from dispatch.operands import coerce
-from dispatch.primitive import Primitive, checked_target
+from dispatch.operands import checked_target, coerce
+from dispatch.primitive import Primitive
 from dispatch.resolve import RESULT, Request, bind_post, operand_names, resolve
 from dispatch.tensor import Tensor
+from dispatch.values import checked_numbers
 
 _look_up = cache.primitives.get
 _watchers = observers.active
@@ -49,7 +50,8 @@ def call(op: Op, operands: Sequence[Any], attrs: Sequence[Any], post: Any, dtype
     if primitive is None:
         problem_of = [Request(op, operands, attrs), *steps]
         if type(impl) is Describing:
-            return Descriptor(resolve(problem_of, dtype, target), impl.impl, problem_of)
+            problem = resolve(problem_of, dtype, target)
+            return Descriptor(problem, impl.impl, checked_numbers(problem, problem_of))
         primitive = _miss(problem_of, dtype, target, impl, key, values)
         result = primitive.observed(values, target)
     else:

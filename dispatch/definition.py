@@ -119,9 +119,6 @@ class Op:
     in_place: tuple[str, ...] = ()
     checks: Callable[[Step, Sequence[TensorDesc]], Mapping[str, ValueCheck]] | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return find_op, (self.name,)
-
 
 OPS: dict[str, Op] = {}
 

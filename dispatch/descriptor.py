@@ -16,7 +16,6 @@ from dispatch.core.implementation import Implementation, Kernel
 from dispatch.core.problem import Problem
 from dispatch.heuristics import store
 from dispatch.heuristics.model import TRANSFER, Pricer, Work
-from dispatch.resolve import Request
 
 if TYPE_CHECKING:
     from dispatch.primitive import Primitive
@@ -112,9 +111,10 @@ def _seconds(candidate: Candidate) -> float:
 class Descriptor:
     """A problem, its candidates, and the choice among them. Print it for a table."""
 
-    def __init__(self, problem: Problem, impl: str | None = None, requests: Sequence[Request] = ()) -> None:
+    def __init__(self, problem: Problem, impl: str | None = None, numbers: Sequence[Any] = ()) -> None:
         self.problem = problem
-        self.requests = requests
+        #: The value of each operand that was described as a number, and None for each tensor.
+        self.numbers = numbers or [None] * len(problem.operands)
         self.asked = impl
         self.policy = forcing.policy(problem.op, impl)
         self.pricer = store.pricer()
@@ -247,6 +247,4 @@ class Descriptor:
         return f"<Descriptor of {self.problem}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from dispatch.primitive import without_tensors
-
-        return Descriptor, (self.problem, self.asked, without_tensors(self.requests))
+        return Descriptor, (self.problem, self.asked, self.numbers)

@@ -12,7 +12,6 @@ from dispatch.core.errors import Unimplemented
 from dispatch.definition import find_op
 from dispatch.descriptor import Candidate, Descriptor
 from dispatch.heuristics import store
-from dispatch.primitive import check_numbers
 
 
 def describe(op: str, /, *args: Any, impl: str | None = None, **kwargs: Any) -> Descriptor:
@@ -25,7 +24,6 @@ def describe(op: str, /, *args: Any, impl: str | None = None, **kwargs: Any) -> 
 
         return text.parse(op).describe(impl)
     descriptor: Descriptor = getattr(dispatch, find_op(op).name)(*args, **kwargs, impl=Describing(impl))
-    check_numbers(descriptor)
     return descriptor
 
 

@@ -35,6 +35,13 @@ def coerce(value: Any, where: str) -> Any:
         raise TypeError(f"{where} cannot be viewed as an array on the host: {error}") from error
 
 
+def checked_target(value: Any, where: str) -> Any:
+    """An output as an array or tensor that shares its memory."""
+    if not isinstance(value, np.ndarray | Stored | TensorDesc) and not hasattr(value, "__dlpack__"):
+        raise TypeError(f"{where} must be an array or a tensor, got {type(value).__name__}")
+    return coerce(value, where)
+
+
 def is_irregular(array: np.ndarray) -> bool:
     """Whether no description fits the array's memory, so that a call works on a copy."""
     size = array.itemsize

@@ -1,98 +1,26 @@
 """A primitive: the chosen kernel, with all that has to be checked or prepared in each call."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 from numpy import ndarray
 
 from dispatch import adapter, observers, overlap, registry, transfers
 from dispatch.core import arrays
 from dispatch.core.desc import HOST, TensorDesc
 from dispatch.core.device import Stored
-from dispatch.core.errors import AllocationError, FallbackWarning, ScalarOutOfRange
+from dispatch.core.errors import AllocationError, FallbackWarning
 from dispatch.core.implementation import Kernel, loaded_kernels
-from dispatch.core.problem import PREVIOUS, Problem, Step
-from dispatch.definition import OPS, ValueCheck
+from dispatch.core.problem import Problem
 from dispatch.descriptor import Candidate, Descriptor, helper
-from dispatch.operands import SCALARS, coerce, desc_of, is_irregular
-from dispatch.resolve import RESULT, Request
+from dispatch.operands import checked_target, coerce, desc_of, is_irregular
 from dispatch.tensor import Tensor
+from dispatch.values import preparations, regular, storage
 
 Run = Callable[[list[Any], Any], Any]
-
-
-def checked_target(value: Any, where: str) -> Any:
-    """An output as an array or tensor that shares its memory."""
-    if not isinstance(value, ndarray | Stored | TensorDesc) and not hasattr(value, "__dlpack__"):
-        raise TypeError(f"{where} must be an array or a tensor, got {type(value).__name__}")
-    return coerce(value, where)
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) in SCALARS or isinstance(value, np.generic)
-
-
-def _numbers(descriptor: Descriptor) -> list[Any]:
-    """The value of each operand that was described as a number, and None for each tensor."""
-    given = [value for request in descriptor.requests for value in request.operands]
-    return [
-        coerce(value, "") if _is_number(value) else None for value in given if value is not None and value is not RESULT
-    ]
-
-
-def _value_checks(problem: Problem) -> Iterator[tuple[int, ValueCheck]]:
-    for step in problem.steps:
-        if (checks := OPS[step.op].checks) is not None:
-            indices = dict(step.args)
-            yield from (
-                (indices[name], check)
-                for name, check in checks(step, problem.operands).items()
-                if indices[name] != PREVIOUS
-            )
-
-
-def check_numbers(descriptor: Descriptor) -> None:
-    numbers = _numbers(descriptor)
-    for index, check in _value_checks(descriptor.problem):
-        if numbers[index] is not None:
-            check(numbers[index])
-
-
-def without_tensors(requests: Sequence[Request]) -> list[Request]:
-    def kept(value: Any) -> Any:
-        return value if value is None or value is RESULT or _is_number(value) else "tensor"
-
-    return [request._replace(operands=[kept(value) for value in request.operands]) for request in requests]
-
-
-def _scalar_converter(where: str, dtype: np.dtype, saturate: bool) -> Callable[[Any], ndarray]:
-    last: tuple[Any, Any] = (None, None)
-
-    def convert(value: Any) -> ndarray:
-        nonlocal last
-        seen, array = last
-        if value is not seen:
-            try:
-                limits = np.iinfo(dtype) if saturate and dtype.kind in "iu" else None
-                array = np.array(min(max(value, limits.min), limits.max) if limits else value, dtype)
-            except (OverflowError, ValueError):
-                raise ScalarOutOfRange(f"{where}={value} does not fit {dtype}") from None
-            last = (value, array)
-        return array
-
-    return convert
-
-
-def _regular(value: Any) -> ndarray:
-    return value.astype(value.dtype.newbyteorder("="), order="C")
-
-
-def _storage(value: Any) -> Any:
-    return value.data if isinstance(value, Stored) and value.desc.device == HOST else value
 
 
 class Primitive:
@@ -122,10 +50,6 @@ class Primitive:
     def impl(self) -> str:
         return self.candidate.impl
 
-    @property
-    def _names(self) -> dict[int, tuple[Step, str]]:
-        return {index: (step, name) for step in self.problem.steps for name, index in step.args if index != PREVIOUS}
-
     def _build_first(self, ranking: Iterable[Candidate]) -> tuple[Candidate, Kernel]:
         for candidate in ranking:
             try:
@@ -142,28 +66,10 @@ class Primitive:
             warnings.warn(message, FallbackWarning, stacklevel=2)
         self._failures[candidate.impl] = f"it failed to {doing}: {error}"
 
-    def _preparations(self) -> list[tuple[int, Callable[[Any], Any]]]:
-        """What turns the value of an operand into what the kernel takes, for those where they differ."""
-        problem = self.problem
-        on_host = self.candidate.implementation.device is None
-        # A kernel on a device checks the values that live there itself, so that no call has to wait.
-        checks = [
-            (index, check)
-            for index, check in _value_checks(problem)
-            if on_host or problem.operands[index].device == HOST
-        ]
-        actions = [(index, _checking(check)) for index, check in checks]
-        for index, desc in enumerate(problem.operands):
-            if desc.scalar:
-                step, name = self._names[index]
-                actions.append((index, _scalar_converter(f"{step.op}: {name}", desc.dtype, name in ("min", "max"))))
-            elif desc.device == HOST and (desc.blocking or desc.constant):
-                actions.append((index, _storage))
-        return actions + [(index, _regular) for index in self._irregular if index != problem.written]
-
     def _runner(self) -> Run:
         problem, result, kernel = self.problem, self.problem.result, self._kernel
-        actions = self._preparations()
+        copied = [index for index in self._irregular if index != problem.written]
+        actions = preparations(problem, self.candidate.implementation.device is None, copied)
         allocate = transfers.allocator(result, Tensor) if not problem.given_out or result.dense else None
         blocked = result.device == HOST and bool(result.blocking)
         usual = allocate is not None and not blocked and problem.written is None
@@ -178,7 +84,7 @@ class Primitive:
                 if out is None:
                     out = (allocate or self._allocate_like)()
                     out = Tensor(result, out) if blocked else out
-                target = _storage(out)
+                target = storage(out)
                 if self._clashes(values, target) or irregular:
                     self._detour(values, target)
                     return out
@@ -236,7 +142,7 @@ class Primitive:
     @cached_property
     def _signature(self) -> tuple[list[Any], list[tuple[int, Any]], Any]:
         """The values of the numbers, the place and usual array of each tensor, and the usual array of the result."""
-        bound = _numbers(self.descriptor)
+        bound = list(self.descriptor.numbers)
         slots = [(index, _as_array(desc)) for index, desc in enumerate(self.problem.operands) if bound[index] is None]
         return bound, slots, _as_array(self.problem.result)
 
@@ -249,7 +155,7 @@ class Primitive:
             place = sum(index < problem.written for index, _ in slots)
             tensors = (*tensors[:place], residual_out, *tensors[place:])
         if len(tensors) != len(slots):
-            names = ", ".join(self._names[index][1] for index, _ in slots)
+            names = ", ".join(self.problem.name_of(index)[1] for index, _ in slots)
             raise TypeError(f"{problem.op}: the primitive takes {len(slots)} tensors ({names}), got {len(tensors)}")
         values, place = bound.copy(), 0
         for index, usual in slots:
@@ -264,8 +170,8 @@ class Primitive:
         if _same_memory(desc, result) and not (type(target) is ndarray and is_irregular(target)):
             run(values, target)
         elif (desc.shape, desc.dtype, desc.device) == (result.shape, result.dtype, result.device) and not desc.constant:
-            overlap.check_writable(f"{problem.op}: out", _storage(target))
-            _copier(result, desc)(_storage(run(values, None)), _storage(target))
+            overlap.check_writable(f"{problem.op}: out", storage(target))
+            _copier(result, desc)(storage(run(values, None)), storage(target))
         else:
             raise _mismatch(f"{problem.op}: out", result, desc)
         return out
@@ -274,7 +180,7 @@ class Primitive:
         expected = self.problem.operands[index]
         if isinstance(tensor, Stored) and tensor.desc == expected:
             return tensor
-        where = f"{self.problem.op}: {self._names[index][1]}"
+        where = f"{self.problem.op}: {self.problem.name_of(index)[1]}"
         written = index == self.problem.written
         value = checked_target(tensor, where) if written else coerce(tensor, where)
         desc, irregular = desc_of(value, where), type(value) is ndarray and is_irregular(value)
@@ -282,7 +188,7 @@ class Primitive:
             desc = desc._replace(constant=expected.constant)
         if not _same_memory(desc, expected) or desc.scalar or (irregular and written) or type(value) is TensorDesc:
             raise _mismatch(where, expected, desc)
-        return _regular(value) if irregular else _storage(value)
+        return regular(value) if irregular else storage(value)
 
     def __repr__(self) -> str:
         return f"<Primitive {self.impl} of {self.problem}>"
@@ -295,14 +201,6 @@ def _as_array(desc: TensorDesc) -> Any:
     """The shape, strides and dtype of the plain array that fits, if one does."""
     plain = desc.device == HOST and not desc.blocking and not desc.constant
     return (desc.shape, tuple(stride * desc.dtype.itemsize for stride in desc.strides), desc.dtype) if plain else None
-
-
-def _checking(check: Callable[[Any], None]) -> Callable[[Any], Any]:
-    def action(value: Any) -> Any:
-        check(np.asarray(value) if isinstance(value, Stored) else value)
-        return value
-
-    return action
 
 
 def _same_memory(given: TensorDesc, expected: TensorDesc) -> bool:

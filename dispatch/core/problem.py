@@ -76,6 +76,10 @@ class Problem:
         index = dict(self.steps[0].args).get(name)
         return None if index is None else self.operands[index]
 
+    def name_of(self, index: int) -> tuple[str, str]:
+        """The op or post-op that an operand belongs to, and its name there."""
+        return next((step.op, name) for step in self.steps for name, own in step.args if own == index)
+
     @cached_property
     def places(self) -> frozenset[str]:
         """Where the tensors live."""

@@ -7,8 +7,8 @@ from dispatch.calls import call
 from dispatch.core.desc import TensorDesc, integer
 from dispatch.core.problem import Step
 from dispatch.definition import Arguments, Op, Outcome, ValueCheck, define
+from dispatch.operands import checked_target
 from dispatch.ops import Axes, Operand, Post
-from dispatch.primitive import checked_target
 from dispatch.resolve import check_target
 
 _DEFAULTS = {"eps": 1e-5, "channel_axis": 1, "axis": -1}
