@@ -40,7 +40,7 @@ def _logarithmic(axes: Any, x_unit: str) -> None:
 
 
 def _accuracy(groups: Groups, pricer: Pricer, colours: dict[str, Any]) -> Figure:
-    figure = Figure((7, 6), layout="constrained")
+    figure = Figure((9, 6), layout="constrained")
     axes = figure.subplots()
     timings = [timing for group in groups for timing in group]
     for impl, colour in colours.items():
@@ -54,7 +54,7 @@ def _accuracy(groups: Groups, pricer: Pricer, colours: dict[str, Any]) -> Figure
     axes.fill_between(ends, ends / 1.5, ends * 1.5, color="black", alpha=0.07, linewidth=0, label="within 1.5x")
     _logarithmic(axes, "s")
     axes.set(xlabel="measured", ylabel="predicted by the model in use", title="Predicted against measured time")
-    axes.legend(markerscale=2)
+    figure.legend(loc="outside right center", markerscale=2)
     return figure
 
 
