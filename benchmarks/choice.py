@@ -13,7 +13,6 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 
-import dispatch as dp
 from dispatch import text
 from dispatch.explain import columns
 from dispatch.heuristics import calibration, fitting, measuring, perflog, store, workloads
@@ -30,9 +29,7 @@ def measure(problems: Sequence[str], log: str, seconds: float) -> None:
             call = text.parse(problem)
             descriptor, arguments = call.describe(), cases.filled(call)
             candidates = measuring.plausible(measuring.runnable(descriptor), 10, 0.002)
-            times = measuring.race(
-                {c.impl: partial(getattr(dp, call.op), **arguments, impl=c.impl) for c in candidates}, 9
-            )
+            times = measuring.race({c.impl: call.bound(arguments, c.impl) for c in candidates}, 9)
             for candidate in candidates:
                 writer.write(perflog.Record.of(descriptor, candidate).opening(), times[candidate.impl])
 

@@ -1,6 +1,6 @@
 """The error of each float32 function in units in the last place: python -m benchmarks.ulp [--step N] [--impl NAME]
 
-It takes every N-th float32 there is. With a step of 1 that is all of them,.
+It takes every N-th float32 there is. With a step of 1 that is all of them.
 """
 
 import argparse
@@ -23,7 +23,7 @@ FUNCTIONS: dict[str, tuple[Callable[..., Any], float]] = {
     "silu": (dp.silu, -87),
     "mish": (dp.mish, -87),
     "gelu": (dp.gelu, -12.9),
-    "gelu, tanh form": (partial(dp.gelu, approximate="tanh"), -3.8),
+    "gelu, tanh form": (partial(dp.gelu, approximate="tanh"), -9.9),
 }
 
 

@@ -8,11 +8,12 @@ from dispatch.cache import cache_clear, cache_info
 from dispatch.core.desc import TensorDesc
 from dispatch.core.errors import AllocationError, BuildError, DeviceError, FallbackWarning, FormatError, Unimplemented
 from dispatch.core.implementation import Implementation
+from dispatch.core.locks import importing as _importing
 from dispatch.core.problem import Problem
 from dispatch.descriptor import Candidate, Descriptor
 from dispatch.devices import synchronize
 from dispatch.explain import describe, list_devices
-from dispatch.forcing import exclude, force
+from dispatch.forcing import exclude, force, precision
 from dispatch.heuristics.store import load_model
 from dispatch.observers import perf_log
 from dispatch.ops.activations import (
@@ -96,10 +97,11 @@ _TOOLS = {"fit": "fitting", "report": "reporting"} | dict.fromkeys(
 
 
 def __getattr__(name: str) -> Any:
-    if name == "testing":
-        return importlib.import_module("dispatch.testing")
-    if name in _TOOLS:
-        return getattr(importlib.import_module(f"dispatch.heuristics.{_TOOLS[name]}"), name)
+    with _importing:
+        if name == "testing":
+            return importlib.import_module("dispatch.testing")
+        if name in _TOOLS:
+            return getattr(importlib.import_module(f"dispatch.heuristics.{_TOOLS[name]}"), name)
     raise AttributeError(f"module 'dispatch' has no attribute {name!r}")
 
 
@@ -183,6 +185,7 @@ __all__ = [
     "not_equal",
     "perf_log",
     "pow",
+    "precision",
     "prelu",
     "prod",
     "reciprocal",

@@ -14,6 +14,7 @@ from dispatch.core import dtypes
 from dispatch.core.desc import HOST, TensorDesc
 from dispatch.core.implementation import Implementation, Kernel
 from dispatch.core.problem import PREVIOUS, Problem, Step
+from dispatch.values import checks_result, value_checks
 
 
 class Stage(NamedTuple):
@@ -42,9 +43,15 @@ def _copy_step(dtype: np.dtype) -> Step:
 def plan(impl: Implementation, problem: Problem, place: str) -> Route:
     """The way to run `problem` on `impl`, whose tensors live at `place`."""
     layouts = impl.layouts_for(problem)
-    if layouts is None and impl.dtypes is None and impl.post_ops is None and problem.places == {place}:
+    taken, fused = impl.post_ops, None
+    for count, step in enumerate(problem.post, 1):
+        # Only a kernel on a device reports bad values itself. On the host they are looked at between two kernels.
+        if (taken is not None and step.op not in taken) or (place == HOST and checks_result(step, problem)):
+            fused = count
+            break
+    if layouts is None and impl.dtypes is None and fused is None and problem.places == {place}:
         return Route(problem)
-    return _Planner(impl, problem, place, layouts).route()
+    return _Planner(impl, problem, place, layouts).route(fused)
 
 
 def taken_dtypes(impl: Implementation) -> list[np.dtype]:
@@ -62,9 +69,9 @@ class _Planner:
         self.descs = [*problem.operands, problem.result]
         self.stages: list[Stage] = []
 
-    def route(self) -> Route:
-        problem, taken = self.problem, self.impl.post_ops
-        fused = next((n for n, step in enumerate(problem.post, 1) if taken is not None and step.op not in taken), None)
+    def route(self, fused: int | None) -> Route:
+        """`fused` is the number of steps that the implementation runs itself, if not all."""
+        problem = self.problem
         steps, rest = problem.steps[:fused], problem.steps[fused:] if fused else ()
         count = 1 + max(index for step in steps for _, index in step.args)
         last = len(problem.operands)
@@ -78,7 +85,9 @@ class _Planner:
             steps = tuple(step._replace(compute=self.widened(step.compute)) for step in steps)
             dtype = steps[-1].dtype if not rest else dtype
         result = self.temporary_for(last, dtype, always=bool(rest))
-        inner = Problem(steps, tuple(self.descs[index] for index in inputs), self.descs[result])
+        inner = Problem(
+            steps, tuple(self.descs[index] for index in inputs), self.descs[result], precision=problem.precision
+        )
         if len(self.descs) == last + 1:
             return Route(inner)
         self.stages.append(Stage(inner, (*inputs, result)))
@@ -155,6 +164,9 @@ class _Planner:
         here = result.device == self.place
         target = len(self.problem.operands) if here else self.add(result.like(result.shape, result.dtype, self.place))
         chain = (_copy_step(dtypes.carrier(dtype)), *renumbered)
+        if checks_result(steps[0], self.problem):
+            # The result so far becomes a plain operand, which can be checked.
+            chain = (chain[1]._replace(args=tuple((name, max(i, 0)) for name, i in chain[1].args)), *chain[2:])
         problem = Problem(chain, tuple(self.descs[index] for index in tensors), self.descs[target])
         self.stages.append(Stage(problem, (*tensors, target)))
         return target
@@ -185,8 +197,14 @@ def build(route: Route, impl: Implementation, build_helper: Callable[[Problem], 
     early: list[tuple[int, Callable[[list[Any]], Any]]] = []
     runs: list[tuple[Kernel, tuple[int, ...]]] = []
     made = set(range(given))
+    # Whether the device may find a bad value, or be given the result of one. The caller's arrays then stay as they are.
+    may_fail = any([desc.device != HOST for desc in descs[:given]]) or any(
+        [checks_result(step, stage.problem) for stage in route.stages if stage.problem for step in stage.problem.post]
+    )
     for problem, tensors in route.stages:
         if problem is not None:
+            if problem is not route.problem and problem.result.device == HOST:
+                runs += [(check, tensors[:1]) for index, check in value_checks(problem) if index == 0]
             runs.append((impl.build(problem) if problem is route.problem else build_helper(problem), tensors))
             continue
         source, target = tensors
@@ -195,7 +213,7 @@ def build(route: Route, impl: Implementation, build_helper: Callable[[Problem], 
             made.add(target)
             continue
         if target < given and descs[target].device == HOST:
-            early.append((source, transfers.receiver(target, descs[source])))
+            early.append((source, transfers.receiver(target, descs[source], in_place=not may_fail)))
             made.add(source)
         runs.append((transfers.copier(descs[source], descs[target]), tensors))
     fresh = [(index, transfers.allocator(descs[index])) for index in range(len(descs)) if index not in made]

@@ -8,6 +8,7 @@ from numpy import ndarray
 from dispatch import cache, observers
 from dispatch.core.desc import TensorDesc
 from dispatch.core.device import Stored
+from dispatch.core.dlpack import Bfloat16Array
 from dispatch.definition import Op
 from dispatch.descriptor import Descriptor
 from dispatch.forcing import current_scope
@@ -72,6 +73,9 @@ def _scan(op: Op, operands: Sequence[Any], attrs: Sequence[Any], key: list[Any],
             continue
         elif kind is float or kind is int:
             key.append(kind.__name__)
+        elif kind is Bfloat16Array:
+            value = value.view(ndarray)
+            key += (value.shape, value.strides, value.dtype)
         else:
             place = [other is value for other in operands].index(True)
             value = coerce(value, f"{op.name}: {operand_names(op, len(operands))[place]}")

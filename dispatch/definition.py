@@ -69,21 +69,43 @@ class Arguments(NamedTuple):
         if self.dtype is None:
             return (given, given) if dtypes.is_float(given) else (for_integers, for_integers)
         if not dtypes.is_float(self.dtype):
-            raise TypeError(f"{self.op}: dtype must be a float type, got {self.dtype}")
+            raise TypeError(
+                f"{self.op}: dtype must be a float type, got {self.dtype}; "
+                f'post=("astype", "{self.dtype}") converts the result'
+            )
         return self.types(given)
 
-    def types(self, given: np.dtype) -> tuple[np.dtype, np.dtype]:
+    def refuse_lossy_dtype(self, from_any_integer: bool = False) -> None:
+        """Operands convert to `dtype=` before the arithmetic, where one would expect it to convert the result.
+
+        So it has to be of their kind or a higher one, as in NumPy. NumPy's reductions take integers to any type.
+        """
+        if self.dtype is None:
+            return
+        for name, tensor in self.tensors.items():
+            is_weak = (tensor.scalar == "int" and self.dtype != dtypes.BOOL) or name == "cond"
+            if is_weak or (from_any_integer and not dtypes.is_float(tensor.dtype)):
+                continue
+            if not dtypes.can_store(tensor.dtype, self.dtype):
+                raise TypeError(
+                    f"{self.op}: dtype={self.dtype} cannot hold {name}, which is {tensor.scalar or tensor.dtype}, and "
+                    f'operands convert before the arithmetic; post=("astype", "{self.dtype}") converts the result'
+                )
+
+    def types(self, given: np.dtype, from_any_integer: bool = False) -> tuple[np.dtype, np.dtype]:
         """The types to compute in and to give. A narrower float result is rounded once, at the store."""
         if self.dtype is None:
             return given, given
+        self.refuse_lossy_dtype(from_any_integer)
         both_float = dtypes.is_float(given) and dtypes.is_float(self.dtype)
         return dtypes.promote((given, self.dtype)) if both_float else self.dtype, self.dtype
 
 
 def _promote(tensors: Sequence[TensorDesc]) -> np.dtype:
+    # Each kind once: `promote` remembers its arguments, and a concatenation can have thousands.
     return dtypes.promote(
-        tuple([tensor.dtype for tensor in tensors if not tensor.scalar]),
-        tuple([tensor.scalar for tensor in tensors if tensor.scalar]),
+        tuple({tensor.dtype: None for tensor in tensors if not tensor.scalar}),
+        tuple({tensor.scalar: None for tensor in tensors if tensor.scalar}),
     )
 
 
@@ -97,6 +119,8 @@ class Outcome(NamedTuple):
     like: TensorDesc | None
     attrs: tuple[tuple[str, Any], ...] = ()
     exact: bool = False
+    #: For a result of indices, the largest that can come up.
+    largest: int = 0
 
 
 #: Raises if the value of an operand on the host is invalid. It runs in every call.
@@ -118,6 +142,8 @@ class Op:
     #: The operands of which an element of the result needs no other than its own once it is stored.
     in_place: tuple[str, ...] = ()
     checks: Callable[[Step, Sequence[TensorDesc]], Mapping[str, ValueCheck]] | None = None
+    #: Whether it only compares its operands, so that a Python integer of any size has a meaning.
+    compares: bool = False
 
 
 OPS: dict[str, Op] = {}
@@ -128,11 +154,26 @@ def define(op: Op) -> Op:
     return op
 
 
+#: Other libraries' names for what is an argument here.
+_ELSEWHERE = dict.fromkeys(
+    ("gelu_new", "gelu_fast", "gelu_tanh", "gelu_pytorch_tanh", "gelu_approximate"),
+    'that is gelu with approximate="tanh", or as a post-op ("gelu", "tanh")',
+)
+
+
+def _is_slip(given: str, name: str) -> bool:
+    """Whether `given` can be a mistyped `name`. With more or fewer letters at an end or other digits, as in "log2",
+    "tan" and "conv1d", it is more likely another function.
+    """
+    same_digits = [*filter(str.isdigit, given)] == [*filter(str.isdigit, name)]
+    return given == name or (same_digits and given not in name and name not in given)
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> ValueError:
-    names = sorted(known)
-    close = get_close_matches(str(name)[:64], names, 1) if len(names) > 12 else []
+    names, given = sorted(known), str(name)[:64].lower()
+    close = [other for other in get_close_matches(given, names, cutoff=0.88) if _is_slip(given, other)]
     hint = f"did you mean {close[0]!r}?" if close else f"the names are {', '.join(names)}"
-    return ValueError(f"unknown {kind} {name!r:.80}; {hint}")
+    return ValueError(f"unknown {kind} {name!r:.80}; {_ELSEWHERE.get(given, hint) if 'gelu' in names else hint}")
 
 
 def find_op(name: object, kind: str = "op") -> Op:

@@ -4,7 +4,6 @@ import heapq
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from dispatch import adapter, devices, forcing, registry, transfers
@@ -13,6 +12,7 @@ from dispatch.core.desc import HOST
 from dispatch.core.device import DeviceFacts
 from dispatch.core.errors import Unimplemented
 from dispatch.core.implementation import Implementation, Kernel
+from dispatch.core.locks import cached_property
 from dispatch.core.problem import Problem
 from dispatch.heuristics import store
 from dispatch.heuristics.model import TRANSFER, Pricer, Work
@@ -124,15 +124,22 @@ class Descriptor:
         self._considered: dict[str, Candidate] = {}
 
     def _ask(self, impl: Implementation, facts: DeviceFacts | None) -> Candidate:
-        if impl.name not in self._considered:
+        candidate = self._considered.get(impl.name)
+        if candidate is None:
             objection = self.policy.objection(impl.name)
             if self.problem.op not in impl.ops:
-                objection = f"it has no kernel for {self.problem.op}"
+                objection = self._lacks_the_op()
             candidate = Candidate(impl, reason=objection)
             if objection is None:
                 candidate = _consider(impl, self.problem, self.pricer, impl.device.facts if impl.device else facts)
             self._considered[impl.name] = candidate
-        return self._considered[impl.name]
+        return candidate
+
+    def _lacks_the_op(self, condition: str = "") -> str:
+        reason, rule = f"it has no kernel for {self.problem.op}{condition}", self.policy.forced
+        if rule is None or rule.ops is not None or self.asked is not None:
+            return reason
+        return f"{reason}; {rule.origin} holds for every op, and dp.force(..., ops=[...]) only for some"
 
     def _is_listed(self, impl: Implementation) -> bool:
         return self.problem.op in impl.ops or bool(self.policy.forced and impl.name in self.policy.forced.names)
@@ -155,7 +162,8 @@ class Descriptor:
             return [Candidate(impl, reason=device) for impl in absent]
         impls = filter(self._is_listed, registry.on_device(device.facts, device))
         candidates = [self._ask(impl, device.facts) for impl in impls]
-        if self._place == HOST and (note := self.pricer.objection(device.facts)):
+        note = "the device flushes subnormal numbers" if device.flushes_subnormals else None
+        if self._place == HOST and (note := note or self.pricer.objection(device.facts)):
             return [c if c.reason else replace(c, only_if_forced=note) for c in candidates]
         return candidates
 
@@ -182,7 +190,7 @@ class Descriptor:
             return candidate.reason is None and (forced or candidate.only_if_forced is None) and wants(candidate.impl)
 
         queue: list[tuple[float, int, Any]] = [
-            (self.pricer.least(impl.name), place, impl)
+            (self.pricer.least(impl.name, impl.revision), place, impl)
             for place, impl in enumerate(self._on_host())
             if wants(impl.name)
         ]
@@ -213,7 +221,7 @@ class Descriptor:
         }
         if not reasons and self.policy.forced:
             reasons = dict.fromkeys(
-                self.policy.forced.names, f"it has no kernel for {self.problem.op} with {self.threads} usable threads"
+                self.policy.forced.names, self._lacks_the_op(f" with {self.threads} usable threads")
             )
         return Unimplemented(str(self.problem), reasons)
 
@@ -231,6 +239,15 @@ class Descriptor:
     def candidates(self) -> list[Candidate]:
         """Every implementation of the op, whether it is forced or not."""
         return [*(self._ask(impl, self._facts) for impl in self._on_host()), *self._on_device]
+
+    def forget_all_but(self, chosen: Candidate) -> None:
+        """Drop the other candidates, and the implementations' notes. They are large, and can be made again."""
+        self._considered = {}
+        vars(self).pop("_on_device", None)
+        assert chosen.route is not None
+        for problem in (self.problem, chosen.route.problem, *[stage.problem for stage in chosen.route.stages]):
+            if problem is not None:
+                problem.memo.clear()
 
     def create(self) -> "Primitive":
         """Build the primitive. It keeps the scalars that were described, and takes the tensors."""

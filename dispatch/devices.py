@@ -2,11 +2,12 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from dispatch.core.device import Device
 from dispatch.core.errors import Unimplemented
-from dispatch.core.locks import after_fork
+from dispatch.core.locks import after_fork, importing
 
 _DRIVERS = "dispatch.impls.opencl.discovery"
 _known: dict[str, Device] = {}
@@ -17,7 +18,8 @@ def find(device: Any = None) -> Device:
     """The device with that name, number, kind or pyopencl queue. The default is `DISPATCH_DEVICE`, or the best."""
     if type(device) is str and device in _known:
         return _known[device]
-    from dispatch.impls.opencl import discovery
+    with importing:
+        from dispatch.impls.opencl import discovery
 
     is_default = device is None or (type(device) is str and device == "opencl")
     found = discovery.find(os.environ.get("DISPATCH_DEVICE") or None if is_default else device)
@@ -33,8 +35,12 @@ def default() -> Device | str:
         return error.reasons["opencl"]
 
 
+def opened() -> Sequence[Device]:
+    # Another thread may be in the midst of importing the module.
+    return getattr(sys.modules.get(_DRIVERS), "opened", tuple)()
+
+
 def synchronize() -> None:
-    """Wait for the work queued on every device, and raise any error that it met."""
-    if _DRIVERS in sys.modules:
-        for device in sys.modules[_DRIVERS].opened():
-            device.synchronize()
+    """Wait for the work queued on every device, and raise any error that this thread's met and no read has raised."""
+    for device in opened():
+        device.synchronize()

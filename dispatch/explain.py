@@ -9,6 +9,7 @@ from dispatch.calls import Describing
 from dispatch.core import host
 from dispatch.core.desc import HOST
 from dispatch.core.errors import Unimplemented
+from dispatch.core.locks import importing
 from dispatch.definition import find_op
 from dispatch.descriptor import Candidate, Descriptor
 from dispatch.heuristics import store
@@ -20,7 +21,8 @@ def describe(op: str, /, *args: Any, impl: str | None = None, **kwargs: Any) -> 
     A `TensorDesc` can stand for any tensor. `op` may also be a whole problem in its text form.
     """
     if isinstance(op, str) and "=" in op and not args and not kwargs:
-        from dispatch import text
+        with importing:
+            from dispatch import text
 
         return text.parse(op).describe(impl)
     descriptor: Descriptor = getattr(dispatch, find_op(op).name)(*args, **kwargs, impl=Describing(impl))
@@ -29,7 +31,8 @@ def describe(op: str, /, *args: Any, impl: str | None = None, **kwargs: Any) -> 
 
 def list_devices() -> list[dict[str, Any]]:
     """The CPU and each OpenCL device: its facts and whether a model has measured it, or the `reason` it is unusable."""
-    from dispatch.impls.opencl import discovery
+    with importing:
+        from dispatch.impls.opencl import discovery
 
     cpu, pricer = host.facts(), store.pricer()
     usable: dict[str, Any] = {"reason": None}
@@ -41,6 +44,7 @@ def list_devices() -> list[dict[str, Any]]:
         about: dict[str, Any] = {"device": None, "name": entry.name, "platform": entry.platform, "reason": entry.reason}
         if device := entry.device:
             about |= {"device": device.name, **device.facts._asdict(), "measured": pricer.has_measured(device.facts)}
+            about["flushes_subnormals"] = device.flushes_subnormals
         found.append(about)
     return found if len(found) > 1 else [*found, {"device": None, "name": "OpenCL", "reason": discovery.absence()}]
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Protocol
 
 from dispatch.core.desc import HOST
-from dispatch.core.locks import ForkSafeLock, after_fork
+from dispatch.core.locks import after_fork, fork_safe_lock, importing
 
 if TYPE_CHECKING:
     from dispatch.primitive import Primitive
@@ -34,7 +34,7 @@ class Observer(Protocol):
 #: Shared by all threads, and changed only in place.
 active: list[Observer] = []
 _pending: deque[tuple[list[Observer], "Primitive", float, bool, Callable[[bool], float | None]]] = deque()
-_lock = ForkSafeLock()
+_lock = fork_safe_lock()
 _random = random.Random()
 
 
@@ -82,7 +82,8 @@ class _Verbose:
 
 class _PerfLog:
     def __init__(self, path: str | os.PathLike[str], sample: float, max_bytes: int) -> None:
-        from dispatch.heuristics import perflog
+        with importing:
+            from dispatch.heuristics import perflog
 
         if not 0 < sample <= 1:
             raise ValueError(f"perf_log: sample must be above 0 and at most 1, got {sample}")

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from dispatch import devices
+from dispatch.core import dlpack
 from dispatch.core.desc import HOST, MAX_RANK, TensorDesc, contiguous
 from dispatch.core.device import Stored
 from dispatch.core.dtypes import SCALAR_DTYPES, real_dtype
@@ -15,31 +16,39 @@ SCALARS = {
 }
 
 
-def coerce(value: Any, where: str) -> Any:
+def _of_pytorch(torch: Any, value: Any, written: bool) -> Any:
+    """The tensor without what DLPack refuses or drops: its gradient, and a negation that is still to be done."""
+    if written and value.is_neg():
+        raise BufferError("it has PyTorch's negative bit, so its memory does not hold its values")
+    if written and value.requires_grad and torch.is_grad_enabled():
+        raise BufferError("it requires a gradient, and there are none here; write it under torch.no_grad()")
+    return (value.detach() if value.requires_grad else value).resolve_neg()
+
+
+def coerce(value: Any, where: str, written: bool = False) -> Any:
     """An array, tensor, description or Python number as it is, and anything else as NumPy views it."""
     if type(value) is np.ndarray or type(value) in SCALARS or isinstance(value, Stored | TensorDesc):
         return value
-    if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
+    if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
         raise TypeError(f"{where} is a masked array, whose mask would be ignored; pass its .filled()")
     try:
         if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
             return np.asarray(value)
         torch = sys.modules.get("torch")
-        if torch and isinstance(value, torch.Tensor):
-            # NumPy's DLPack import has no bfloat16, and DLPack drops PyTorch's lazy negation.
-            value = value.resolve_neg()
-            if value.dtype == torch.bfloat16:
-                return np.from_dlpack(value.view(torch.int16)).view(real_dtype("bfloat16", where))
-        return np.from_dlpack(value)
+        if isinstance(value, getattr(torch, "Tensor", ())):
+            value = _of_pytorch(torch, value, written)
+        return dlpack.array_of(value, written)
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
-        raise TypeError(f"{where} cannot be viewed as an array on the host: {error}") from error
+        raise TypeError(
+            f"{where} cannot be {'written' if written else 'viewed'} as an array on the host: {error}"
+        ) from error
 
 
 def checked_target(value: Any, where: str) -> Any:
     """An output as an array or tensor that shares its memory."""
     if not isinstance(value, np.ndarray | Stored | TensorDesc) and not hasattr(value, "__dlpack__"):
         raise TypeError(f"{where} must be an array or a tensor, got {type(value).__name__}")
-    return coerce(value, where)
+    return coerce(value, where, written=True)
 
 
 def is_irregular(array: np.ndarray) -> bool:

@@ -5,27 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from dispatch.core.arrays import share_memory
 from dispatch.core.desc import HOST, TensorDesc
 from dispatch.core.problem import PREVIOUS, Problem
 from dispatch.definition import OPS
 
-#: The effort that NumPy may spend on showing that two arrays with interleaved elements share none.
-MAX_WORK = 1000
-
 
 def check_writable(where: str, tensor: Any) -> None:
-    if type(tensor) is np.ndarray and not tensor.flags.writeable:
+    if isinstance(tensor, np.ndarray) and not tensor.flags.writeable:
         raise ValueError(f"{where} is read-only")
-
-
-def _share_on_host(first: np.ndarray, second: np.ndarray) -> bool:
-    # Two arrays that each own their memory are the common case, and by far the quickest to tell apart.
-    if first.base is None and second.base is None and first is not second:
-        return False
-    try:
-        return np.may_share_memory(first, second) and np.shares_memory(first, second, max_work=MAX_WORK)  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
 
 
 def _comparer(first: TensorDesc, second: TensorDesc, may_be_same: bool) -> Callable[[Any, Any], bool]:
@@ -34,8 +22,8 @@ def _comparer(first: TensorDesc, second: TensorDesc, may_be_same: bool) -> Calla
     may_be_same = may_be_same and alike and first.dtype.itemsize == second.dtype.itemsize
     if first.device == HOST:
         if may_be_same:
-            return lambda a, b: a is not b and _share_on_host(a, b) and a.ctypes.data != b.ctypes.data
-        return _share_on_host
+            return lambda a, b: a is not b and share_memory(a, b) and a.ctypes.data != b.ctypes.data
+        return share_memory
     (low, high), (other_low, other_high) = first.extent, second.extent
     size, other_size = first.dtype.itemsize, second.dtype.itemsize
 

@@ -1,9 +1,9 @@
 """A primitive: the chosen kernel, with all that has to be checked or prepared in each call."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 from numpy import ndarray
@@ -12,13 +12,21 @@ from dispatch import adapter, observers, overlap, registry, transfers
 from dispatch.core import arrays
 from dispatch.core.desc import HOST, TensorDesc
 from dispatch.core.device import Stored
-from dispatch.core.errors import AllocationError, FallbackWarning
+from dispatch.core.dlpack import Bfloat16Array
+from dispatch.core.dtypes import F64
+from dispatch.core.errors import AllocationError, FallbackWarning, Unimplemented
 from dispatch.core.implementation import Kernel, loaded_kernels
-from dispatch.core.problem import Problem
+from dispatch.core.locks import cached_property
+from dispatch.core.problem import PREVIOUS, Problem
 from dispatch.descriptor import Candidate, Descriptor, helper
-from dispatch.operands import checked_target, coerce, desc_of, is_irregular
+from dispatch.operands import SCALARS, checked_target, coerce, desc_of, is_irregular
 from dispatch.tensor import Tensor
-from dispatch.values import preparations, regular, storage
+from dispatch.values import ComparedBeyondRange, preparations, regular, storage
+
+#: What a primitive holds by itself, for each operand and for each launch: the most that tracemalloc showed, rounded up.
+FIXED_BYTES, OPERAND_BYTES, LAUNCH_BYTES = 8192, 1024, 2560
+
+_ARRAYS = (ndarray, Bfloat16Array)
 
 Run = Callable[[list[Any], Any], Any]
 
@@ -29,8 +37,10 @@ class Primitive:
     def __init__(self, descriptor: Descriptor, values: Sequence[Any] = (), out: Any = None) -> None:
         """`values` and `out` are those of a call like the ones that `run` will get."""
         self.descriptor = descriptor
-        self.problem = problem = descriptor.problem
+        self.problem = descriptor.problem
         self._failures: dict[str, str] = {}
+        self._has_warned = False
+        self._with_infinity: dict[int, Primitive] = {}
         self._spare: tuple[Candidate, Kernel] | None = None
         self._irregular = [
             index for index, value in enumerate(values) if type(value) is ndarray and is_irregular(value)
@@ -38,7 +48,7 @@ class Primitive:
         self._irregular_out = type(out) is ndarray and is_irregular(out)
         known = len(loaded_kernels)
         self.candidate, self._kernel = self._build_first(descriptor.ranking())
-        problem.memo.clear()
+        descriptor.forget_all_but(self.candidate)
         #: Whether the next call may include compiling, which drivers and users' kernels leave to the first launch.
         self.cold = len(loaded_kernels) > known or self.candidate.implementation in registry.registered()
         #: What observers keep for this primitive.
@@ -50,10 +60,18 @@ class Primitive:
     def impl(self) -> str:
         return self.candidate.impl
 
+    @property
+    def nbytes(self) -> int:
+        """A bound of the memory that it holds. Its descriptions and tables grow with its tensors and launches."""
+        launches = sum([work.terms.get("launches", 0) for work in self.candidate.work])
+        return FIXED_BYTES + OPERAND_BYTES * len(self.problem.operands) + LAUNCH_BYTES * int(launches)
+
     def _build_first(self, ranking: Iterable[Candidate]) -> tuple[Candidate, Kernel]:
         for candidate in ranking:
             try:
                 return candidate, candidate.build(self.problem)
+            except Unimplemented as error:  # Some limits show only once a kernel is built.
+                self._failures[candidate.impl] = min(error.reasons.values(), default=str(error))
             except Exception as error:
                 self._give_up(candidate, error, "build")
         raise self.descriptor.unimplemented(self._failures)
@@ -61,7 +79,8 @@ class Primitive:
     def _give_up(self, candidate: Candidate, error: Exception, doing: str) -> None:
         if self.descriptor.policy.forced:
             raise error
-        if not self._failures:
+        if not self._has_warned:
+            self._has_warned = True
             message = f"{candidate.impl} failed to {doing} for {self.problem}, so the next candidate runs: {error}"
             warnings.warn(message, FallbackWarning, stacklevel=2)
         self._failures[candidate.impl] = f"it failed to {doing}: {error}"
@@ -70,20 +89,22 @@ class Primitive:
         problem, result, kernel = self.problem, self.problem.result, self._kernel
         copied = [index for index in self._irregular if index != problem.written]
         actions = preparations(problem, self.candidate.implementation.device is None, copied)
-        allocate = transfers.allocator(result, Tensor) if not problem.given_out or result.dense else None
+        allocate = transfers.result_allocator(result, Tensor) if not problem.given_out or result.dense else None
         blocked = result.device == HOST and bool(result.blocking)
         usual = allocate is not None and not blocked and problem.written is None
         irregular = self._irregular_out or problem.written in self._irregular
 
         def run(values: list[Any], out: Any) -> Any:
-            for index, action in actions:
-                values[index] = action(values[index])
+            try:
+                for index, action in actions:
+                    values[index] = action(values[index])
+            except ComparedBeyondRange:
+                return self._compare_beyond_range(index, values, out)
             if out is None and usual:
                 out = target = allocate()  # type: ignore[misc]
             else:
                 if out is None:
                     out = (allocate or self._allocate_like)()
-                    out = Tensor(result, out) if blocked else out
                 target = storage(out)
                 if self._clashes(values, target) or irregular:
                     self._detour(values, target)
@@ -95,6 +116,23 @@ class Primitive:
             return out
 
         return run
+
+    def _compare_beyond_range(self, index: int, values: list[Any], out: Any) -> Any:
+        """A Python integer that the other side's type cannot hold compares as an infinity does."""
+        problem = self.problem
+        step = next(step for step in problem.steps if index in dict(step.args).values())
+        (other,) = {own for _, own in step.args} - {index}
+        if other != PREVIOUS and problem.operands[other].scalar:
+            difference = values[index] - int(values[other])
+            values[index], values[other] = (difference > 0) - (difference < 0), 0
+            return self.run(values, out)
+        if index not in self._with_infinity:
+            steps = tuple(own._replace(compute=F64) if own is step else own for own in problem.steps)
+            operands = tuple(SCALARS[float] if n == index else desc for n, desc in enumerate(problem.operands))
+            descriptor = Descriptor(replace(problem, steps=steps, operands=operands), self.descriptor.asked)
+            self._with_infinity[index] = Primitive(descriptor, values, out)
+        values[index] = math.inf if values[index] > 0 else -math.inf
+        return self._with_infinity[index].run(values, out)
 
     @cached_property
     def _clashes(self) -> Callable[[list[Any], Any], bool]:
@@ -160,10 +198,10 @@ class Primitive:
         values, place = bound.copy(), 0
         for index, usual in slots:
             tensor, place = tensors[place], place + 1
-            is_usual = type(tensor) is ndarray and (tensor.shape, tensor.strides, tensor.dtype) == usual
+            is_usual = type(tensor) in _ARRAYS and (tensor.shape, tensor.strides, tensor.dtype) == usual
             values[index] = tensor if is_usual else self._matching(tensor, index)
         run = self.observed if observers.active or self.cold else self.run
-        if out is None or (type(out) is ndarray and (out.shape, out.strides, out.dtype) == usual_out):
+        if out is None or (type(out) in _ARRAYS and (out.shape, out.strides, out.dtype) == usual_out):
             return run(values, out)
         target = checked_target(out, f"{problem.op}: out")
         desc, result = desc_of(target, f"{problem.op}: out"), problem.result

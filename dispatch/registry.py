@@ -10,6 +10,7 @@ from dispatch.core import host
 from dispatch.core.desc import LAYOUTS, integer
 from dispatch.core.device import Device, DeviceFacts
 from dispatch.core.implementation import Implementation
+from dispatch.core.locks import importing
 from dispatch.definition import find_op, unknown
 
 ENTRY_POINTS = "dispatch.implementations"
@@ -19,7 +20,8 @@ _registered: dict[str, Implementation] = {}
 
 @memoised
 def _ours_on_host(threads: int) -> tuple[Implementation, ...]:
-    from dispatch.impls import numba, reference
+    with importing:
+        from dispatch.impls import numba, reference
 
     return (reference.Reference(), *numba.implementations(threads))
 
@@ -42,7 +44,8 @@ def _changed() -> None:
 @memoised
 def on_device(facts: DeviceFacts, device: Device | None) -> Sequence[Implementation]:
     """Our implementations for a device. Without `device` they can be priced, and no driver is loaded."""
-    from dispatch.impls import opencl
+    with importing:
+        from dispatch.impls import opencl
 
     return opencl.implementations(facts, device)
 

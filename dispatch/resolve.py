@@ -9,6 +9,7 @@ from dispatch.core import dtypes
 from dispatch.core.desc import HOST, Shape, TensorDesc, contiguous
 from dispatch.core.problem import PREVIOUS, Problem, Step
 from dispatch.definition import OPS, Arguments, Op, Outcome, find_op
+from dispatch.forcing import current_precision
 from dispatch.operands import coerce, desc_of
 
 MAX_POST_OPS = 32
@@ -46,6 +47,11 @@ def bind_post(op: Op, attrs: Sequence[Any], post: Any) -> list[Request]:
     return [(type(step) is str and _bare_steps.get(step)) or _bind_step(op, attrs, step) for step in post]
 
 
+def _is_step(value: Any) -> bool:
+    name = value[0] if type(value) is tuple and value else value
+    return type(name) is str and name in OPS
+
+
 def _bind_step(main: Op, main_attrs: Sequence[Any], step: Any) -> Request:
     if isinstance(step, str):
         return _bare_steps.setdefault(step, _bind_step(main, main_attrs, (step,)))
@@ -72,9 +78,11 @@ def _bind_step(main: Op, main_attrs: Sequence[Any], step: Any) -> Request:
         bound["channel_axis"] = main_attrs[main.attrs.index("channel_axis")]
     bound.update(zip(names, given, strict=False), **keywords or {})
     if len(given) > len(names) or bound.keys() != set(names):
+        hint = f"""A step with its arguments is a tuple, as in post=({", ".join([f'"{name}"', *names[1:]])})"""
+        hint = "Several steps go in a list, not a tuple" if any(_is_step(value) for value in given) else hint
         raise TypeError(
             f"{main.name}: post-op {name} takes the arguments ({', '.join(names)}), one of them the result; got "
-            f"{len(given)}{f' and {list(keywords)}' if keywords else ''}. Several steps go in a list, not a tuple"
+            f"{len(given)}{f' and {list(keywords)}' if keywords else ''}. {hint}"
         )
     values = [bound[name] for name in names]
     return Request(op, values[:count], values[count:])
@@ -99,6 +107,10 @@ def resolve(requests: Sequence[Request], dtype: Any, out: Any) -> Problem:
         steps.append(step)
 
     target = None if out is None else _checked_out(name, steps, shape, out)
+    if outcome.largest:
+        _check_indices_fit(f"{name}: dtype", outcome.largest, outcome.dtype)
+        if target is not None and len(steps) == 1:
+            _check_indices_fit(f"{name}: out", outcome.largest, target.dtype)
     devices = {desc.device for desc in (*operands, target) if desc is not None} - {HOST}
     if len(devices) > 1:
         raise ValueError(f"{name}: the operands are on different devices, {' and '.join(sorted(devices))}")
@@ -106,7 +118,15 @@ def resolve(requests: Sequence[Request], dtype: Any, out: Any) -> Problem:
         device = devices.pop() if devices else HOST
         like = outcome.like
         target = contiguous(shape, step.dtype, device) if like is None else like.like(shape, step.dtype, device)
-    return Problem(tuple(steps), tuple(operands), target, asked, out is not None)
+    return Problem(tuple(steps), tuple(operands), target, asked, out is not None, current_precision())
+
+
+def _check_indices_fit(where: str, largest: int, dtype: np.dtype) -> None:
+    if largest > dtypes.largest_count(dtype):
+        raise TypeError(
+            f'{where} is {dtype}, which cannot hold every index up to {largest}; post=("astype", "{dtype}") converts '
+            "them all the same"
+        )
 
 
 def _resolve_step(

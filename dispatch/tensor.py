@@ -7,10 +7,11 @@ import numpy as np
 
 import dispatch
 from dispatch import devices, transfers
-from dispatch.core import arrays
+from dispatch.core import arrays, dlpack
 from dispatch.core.desc import HOST, Shape, TensorDesc, integer, layout_order
 from dispatch.core.device import Stored
 from dispatch.core.errors import IndexOutOfRange
+from dispatch.core.locks import importing
 from dispatch.operands import coerce, desc_of
 
 #: The widest access of a kernel on a device.
@@ -22,17 +23,34 @@ _OPERATOR_UFUNCS = (
 )
 
 
+def _overrides_ufuncs(value: Any) -> bool:
+    """Whether it is of another library's array type, which knows better what an op on it means."""
+    usual = np.ndarray.__array_ufunc__
+    return not isinstance(value, Tensor) and getattr(type(value), "__array_ufunc__", usual) is not usual
+
+
+def _operator(op: str, reflected: bool = False, in_place: bool = False) -> Callable[..., Any]:
+    def method(self: "Tensor", other: Any) -> Any:
+        operands = (other, self) if reflected else (self, other)
+        if type(other) is Tensor or not _overrides_ufuncs(other):
+            return getattr(dispatch, op)(*operands, out=self if in_place else None)
+        # As an array's operators do (NEP 13).
+        if other.__array_ufunc__ is None and not in_place:
+            return NotImplemented
+        return getattr(np, op)(*operands, **{"out": (self,)} if in_place else {})
+
+    return method
+
+
 def _operators(op: str) -> tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any]]:
     """The forward, reflected and in-place methods of a binary operator."""
-    return (
-        lambda self, other: getattr(dispatch, op)(self, other),
-        lambda self, other: getattr(dispatch, op)(other, self),
-        lambda self, other: getattr(dispatch, op)(self, other, out=self),
-    )
+    return _operator(op), _operator(op, reflected=True), _operator(op, in_place=True)
 
 
 def _logical(op: str) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
+        if any(map(_overrides_ufuncs, operands)):
+            return NotImplemented
         if any(desc_of(coerce(value, op), op).dtype != np.bool_ for value in operands):
             raise TypeError(f"the operators &, |, ^ and ~ take only bool tensors; call dispatch.{op} for truth values")
         return getattr(dispatch, op)(*operands)
@@ -104,35 +122,48 @@ class Tensor(Stored):
         transfers.copier(source.desc, desc)(source, data)
         return data, desc
 
+    def _values(self) -> np.ndarray:
+        """The logical values, for us to read. They may be the tensor's own memory."""
+        return arrays.unpack(*self._on_host())
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        viewable = self.device == HOST and not self.desc.blocking
-        if copy is False and not viewable:
+        desc = self.desc
+        if copy is False and (desc.device != HOST or desc.blocking):
             raise ValueError(f"a tensor in layout {self.layout} on {self.device} becomes an array only by a copy")
-        values = arrays.unpack(*self._on_host())
+        if desc.constant and copy is None and not desc.blocking:
+            # PyTorch writes to read-only arrays, and the constant's packed forms would not follow.
+            return np.asarray(arrays.frozen_copy(self.data, desc.like(desc.shape, desc.dtype, HOST)), dtype)
         # A blocked tensor could be viewed for some shapes only, and writing to the array must not depend on that.
-        return np.array(
-            values, dtype, copy=True if self.device == HOST and not viewable else copy if viewable else None
-        )
+        return np.array(self._values(), dtype, copy=copy is not False if desc.device == HOST else None)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         """So that `array + tensor` stays on the device and `array += tensor` in place. NumPy does the rest itself."""
         outputs = options.get("out", ())
+        if any(map(_overrides_ufuncs, (*inputs, *outputs))):
+            return NotImplemented
         if method == "__call__" and ufunc.__name__ in _OPERATOR_UFUNCS and options.keys() <= {"out"}:
             return getattr(dispatch, ufunc.__name__.replace("power", "pow"))(*inputs, out=next(iter(outputs), None))
         if any(isinstance(value, Tensor) for value in (*outputs, *inputs[: method == "at"])):
             return NotImplemented
         values = {name: np.asarray(value) if name == "where" else value for name, value in options.items()}
-        return getattr(ufunc, method)(*(np.asarray(x) if isinstance(x, Tensor) else x for x in inputs), **values)
+        return getattr(ufunc, method)(*(x._values() if isinstance(x, Tensor) else x for x in inputs), **values)
 
-    def __dlpack__(self, **options: Any) -> Any:
-        return np.asarray(self).__dlpack__(**options)
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        """Always a copy on the host. Consumers may write even to memory that is marked read-only, as a constant's."""
+        if copy is False:
+            kind = "constant" if self.desc.constant else f"tensor in layout {self.layout} on {self.device}"
+            raise BufferError(f"a {kind} is exported only by a copy")
+        return dlpack.capsule_of(self.__array__(copy=True), **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return np.empty(0).__dlpack_device__()
 
     def physical(self) -> np.ndarray:
-        """The buffer with its axes in memory order, pad lanes included: a view on the host, a copy from a device."""
+        """The buffer with its axes in memory order, pad lanes included: a view on the host, a copy from a device
+        or of a constant.
+        """
         data, desc = self._on_host()
+        data = data.copy(order="K") if desc.constant else data
         if not desc.blocking:
             return data.transpose(desc.order)
         axis = desc.channel_axis
@@ -144,7 +175,8 @@ class Tensor(Stored):
         """Wrap a contiguous array or `pyopencl.array.Array` that holds `shape` in `layout`, without a copy."""
         on_device = type(buffer).__module__.startswith("pyopencl")
         if not on_device:
-            buffer = np.asarray(coerce(buffer, "from_physical: buffer"))
+            # Calls may write to the tensor, so it has to be the very memory.
+            buffer = np.asarray(coerce(buffer, "from_physical: buffer", written=True))
         desc = TensorDesc(shape, buffer.dtype, layout, channel_axis=channel_axis)
         expected = (
             physical_shape(desc)
@@ -159,8 +191,9 @@ class Tensor(Stored):
         if not buffer.flags.c_contiguous or not buffer.dtype.isnative:
             raise ValueError("from_physical: buffer must be C-contiguous and in native byte order")
         if not on_device:
-            return Tensor(desc, arrays.shifted(buffer, 0, desc)) if desc.blocking else arrays.shifted(buffer, 0, desc)
-        from dispatch.impls.opencl import discovery
+            return _for_caller(arrays.shifted(buffer, 0, desc), desc)
+        with importing:
+            from dispatch.impls.opencl import discovery
 
         device, memory, offset = discovery.adopt(buffer)
         desc = desc._replace(device=device.name)
@@ -211,10 +244,10 @@ class Tensor(Stored):
         return (self[index] for index in range(len(self)))
 
     def item(self) -> Any:
-        return np.asarray(self).item()
+        return self._values().item()
 
     def __bool__(self) -> bool:
-        return bool(np.asarray(self))
+        return bool(self._values())
 
     def __float__(self) -> float:
         return float(self.item())
@@ -228,10 +261,10 @@ class Tensor(Stored):
         # Showing a large device tensor would download all of it.
         if self.device != HOST and self.size > np.get_printoptions()["threshold"]:
             return f"{head})"
-        return f"{head},\n{np.array2string(np.asarray(self), separator=', ')})"
+        return f"{head},\n{np.array2string(self._values(), separator=', ')})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (np.asarray(self), self.desc)
+        return _restore, (self._values(), self.desc)
 
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("subtract")
@@ -259,6 +292,11 @@ class Tensor(Stored):
 
     def __abs__(self) -> Any:
         return dispatch.abs(self)
+
+
+def _for_caller(data: np.ndarray, desc: TensorDesc) -> Any:
+    """Host memory as an array, if one can stand for it."""
+    return Tensor(desc, data) if desc.blocking else dlpack.exportable(data)
 
 
 def physical_shape(desc: TensorDesc) -> Shape:
@@ -297,10 +335,8 @@ def empty(
     """An uninitialised tensor on a device (default: the best one). On "cpu", a plain layout gives an array."""
     name = HOST if device == HOST else devices.find(device).name
     desc = TensorDesc(shape, dtype, layout, name, channel_axis=channel_axis)
-    tensor = transfers.allocator(desc, Tensor)()
-    if not desc.blocking:
-        return tensor
-    return dispatch.astype(0, desc.dtype, out=Tensor(desc, tensor) if name == HOST else tensor)
+    tensor = transfers.result_allocator(desc, Tensor)()
+    return dispatch.astype(0, desc.dtype, out=tensor) if desc.blocking else tensor
 
 
 def to_device(x: Any, device: Any = None) -> Any:
@@ -312,7 +348,7 @@ def to_device(x: Any, device: Any = None) -> Any:
         return x
     data, desc = _host_values(x, "to_device: x")
     if name == HOST:
-        return Tensor(desc, data) if desc.blocking else data
+        return _for_caller(data, desc)
     target = desc.like(desc.shape, desc.dtype, name)
     tensor = transfers.allocator(target, Tensor)()
     transfers.copier(desc, target)(data, tensor)
@@ -325,6 +361,4 @@ def constant(w: Any) -> Tensor:
         return w
     data, given = _host_values(w, "constant: w")
     desc = given.like(given.shape, given.dtype, HOST)._replace(constant=True)
-    copy = np.empty(desc.padded().size, desc.dtype)
-    arrays.pack(arrays.unpack(data, given), arrays.shifted(copy, 0, desc), desc)
-    return Tensor(desc, arrays.shifted(np.asarray(arrays.ConstantMemory(copy)).view(desc.dtype), 0, desc))
+    return Tensor(desc, arrays.frozen_copy(arrays.unpack(data, given), desc))

@@ -1,11 +1,16 @@
 """Reading a problem's one-line form. Every name in it is looked up in a table, and nothing is evaluated."""
 
 import re
+from collections.abc import Callable
+from contextvars import copy_context
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import dispatch
+from dispatch import forcing
+from dispatch.calls import Describing
 from dispatch.core.desc import HOST, LAYOUTS, TensorDesc
 from dispatch.core.dtypes import real_dtype
 from dispatch.core.errors import FormatError
@@ -27,9 +32,17 @@ class Call(NamedTuple):
 
     op: str
     arguments: dict[str, Any]
+    #: None where the text does not say, so that the precision in force holds.
+    precision: str | None = None
+
+    def bound(self, arguments: dict[str, Any], impl: Any) -> Callable[[], Any]:
+        """The public call on these arguments, at the problem's precision. It adds next to nothing to the time."""
+        with forcing.precision(self.precision or forcing.current_precision()):
+            return partial(copy_context().run, getattr(dispatch, self.op), **arguments, impl=impl)
 
     def describe(self, impl: str | None = None) -> "dispatch.Descriptor":
-        return dispatch.describe(self.op, **self.arguments, impl=impl)
+        descriptor: dispatch.Descriptor = self.bound(self.arguments, Describing(impl))()
+        return descriptor
 
 
 def _dtype(word: str) -> np.dtype:
@@ -65,6 +78,10 @@ def _tensor(word: str) -> TensorDesc:
 def _value(op: Op, key: str, word: str) -> Any:
     if key == "dtype":
         return _dtype(word)
+    if key == "precision":
+        return forcing.checked_precision(word, key)
+    if key == "axis" and word == "none":
+        return None
     if key in op.attrs:
         return _integers(word) if not word[:1].isalpha() else {"true": True, "false": False}.get(word, word)
     if ":" in word:
@@ -88,10 +105,10 @@ def parse(text: str) -> Call:
         fields = arguments
         for word in words:
             key, equals, value = word.partition("=")
-            known = (*op.operands, *op.attrs, "post", "out", *["dtype"] * (fields is arguments))
+            known = (*op.operands, *op.attrs, "post", "out", "precision", *["dtype"] * (fields is arguments))
             if not equals or key not in known:
                 raise ValueError(f"{op.name} takes key=value words with the keys {', '.join(known)}")
-            target = arguments if key == "out" else fields
+            target = arguments if key in ("out", "precision") else fields
             if key == "post":
                 op, fields = find_op(value, "post-op"), {}
                 arguments.setdefault("post", []).append((op.name, fields))
@@ -107,4 +124,5 @@ def parse(text: str) -> Call:
         raise FormatError(f"a {main.name} problem needs {' and '.join(f'{key}=' for key in missing)}")
     if main.name == "batch_norm":
         arguments = {"mean": None, "var": None} | arguments
-    return Call(main.name, arguments)
+    precision = arguments.pop("precision", None)
+    return Call(main.name, arguments, precision)

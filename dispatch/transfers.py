@@ -11,7 +11,8 @@ from dispatch import devices
 from dispatch.core import arrays, host
 from dispatch.core.desc import HOST, TensorDesc, contiguous
 from dispatch.core.device import DeviceFacts, Stored
-from dispatch.core.dtypes import U8
+from dispatch.core.dlpack import Bfloat16Array
+from dispatch.core.dtypes import U8, is_bfloat16
 from dispatch.core.implementation import Kernel, Terms
 
 
@@ -29,6 +30,14 @@ def allocator(desc: TensorDesc, kind: type[Stored] = Stored) -> Callable[[], Any
         return arrays.allocator(desc)
     allocate = devices.find(desc.device).allocator(desc.nbytes)
     return lambda: kind(desc, allocate())
+
+
+def result_allocator(desc: TensorDesc, kind: type[Stored]) -> Callable[[], Any]:
+    """A function that gives a dense tensor as a caller gets it: a `kind`, or an array if that can stand for it."""
+    allocate = allocator(desc, kind)
+    if desc.device == HOST and desc.blocking:
+        return lambda: kind(desc, allocate())
+    return (lambda: allocate().view(Bfloat16Array)) if desc.device == HOST and is_bfloat16(desc.dtype) else allocate
 
 
 def _in_memory_order(data: np.ndarray, like: TensorDesc) -> np.ndarray:
@@ -69,9 +78,14 @@ def uploader(index: int, source: TensorDesc, target: TensorDesc) -> Callable[[li
     return provide
 
 
-def receiver(index: int, source: TensorDesc) -> Callable[[list[Any]], Stored]:
-    """A function that gives the device tensor from which a call's host tensor `index` will be filled."""
+def receiver(index: int, source: TensorDesc, in_place: bool) -> Callable[[list[Any]], Stored]:
+    """A function that gives the device tensor from which a call's host tensor `index` will be filled.
+
+    With `in_place` that may be the host's memory itself.
+    """
     allocate = allocator(source)
+    if not in_place:
+        return lambda tensors: allocate()
 
     def provide(tensors: list[Any]) -> Stored:
         array = _in_memory_order(tensors[index], source)

@@ -1,6 +1,6 @@
 """What happens to the values of a call on their way to a kernel: checks, and conversions."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,21 +9,25 @@ from numpy import ndarray
 from dispatch.core.desc import HOST
 from dispatch.core.device import Stored
 from dispatch.core.errors import ScalarOutOfRange
-from dispatch.core.problem import PREVIOUS, Problem
+from dispatch.core.problem import PREVIOUS, Problem, Step
 from dispatch.definition import OPS, ValueCheck
 from dispatch.operands import SCALARS, coerce
 from dispatch.resolve import RESULT, Request
 
 
-def _value_checks(problem: Problem) -> Iterator[tuple[int, ValueCheck]]:
-    for step in problem.steps:
-        if (checks := OPS[step.op].checks) is not None:
-            indices = dict(step.args)
-            yield from (
-                (indices[name], check)
-                for name, check in checks(step, problem.operands).items()
-                if indices[name] != PREVIOUS
-            )
+def _checks_of(step: Step, problem: Problem) -> list[tuple[int, ValueCheck]]:
+    checks = OPS[step.op].checks
+    return [(dict(step.args)[name], check) for name, check in checks(step, problem.operands).items()] if checks else []
+
+
+def value_checks(problem: Problem) -> list[tuple[int, ValueCheck]]:
+    """The checks of the operands' values, each with the operand's index."""
+    return [(index, check) for step in problem.steps for index, check in _checks_of(step, problem) if index != PREVIOUS]
+
+
+def checks_result(step: Step, problem: Problem) -> bool:
+    """Whether a post-op has to check the values of the result so far, as `pow` does for an integer exponent."""
+    return any([index == PREVIOUS for index, _ in _checks_of(step, problem)])
 
 
 def checked_numbers(problem: Problem, requests: Sequence[Request]) -> list[Any]:
@@ -32,25 +36,33 @@ def checked_numbers(problem: Problem, requests: Sequence[Request]) -> list[Any]:
     numbers = [
         coerce(value, "") if type(value) in SCALARS or isinstance(value, np.generic) else None for value in given
     ]
-    for index, check in _value_checks(problem):
+    for index, check in value_checks(problem):
         if numbers[index] is not None:
             check(numbers[index])
     return numbers
 
 
-def _scalar_converter(where: str, dtype: np.dtype, saturate: bool) -> Callable[[Any], ndarray]:
+class ComparedBeyondRange(ScalarOutOfRange):
+    """An integer does not fit the type of a comparison, which still has an answer."""
+
+
+def _scalar_converter(op: str, name: str, dtype: np.dtype) -> Callable[[Any], ndarray]:
     last: tuple[Any, Any] = (None, None)
+    is_integer = dtype.kind in "iu"
+    limits = np.iinfo(dtype) if is_integer and name in ("min", "max") else None
+    error = ComparedBeyondRange if is_integer and OPS[op].compares else ScalarOutOfRange
 
     def convert(value: Any) -> ndarray:
         nonlocal last
         seen, array = last
         if value is not seen:
             try:
-                limits = np.iinfo(dtype) if saturate and dtype.kind in "iu" else None
                 array = np.array(min(max(value, limits.min), limits.max) if limits else value, dtype)
             except (OverflowError, ValueError):
-                raise ScalarOutOfRange(f"{where}={value} does not fit {dtype}") from None
-            last = (value, array)
+                raise error(f"{op}: {name}={value} does not fit {dtype}") from None
+            # What a tiny number becomes depends on whether the thread flushes subnormals just now.
+            if type(value) is not float or not 0 < abs(value) < 1e-37:
+                last = (value, array)
         return array
 
     return convert
@@ -77,13 +89,12 @@ def preparations(problem: Problem, on_host: bool, irregular: Sequence[int]) -> l
     # A kernel on a device checks the values that live there itself, so that no call has to wait.
     actions = [
         (index, _checking(check))
-        for index, check in _value_checks(problem)
+        for index, check in value_checks(problem)
         if on_host or problem.operands[index].device == HOST
     ]
     for index, desc in enumerate(problem.operands):
         if desc.scalar:
-            op, name = problem.name_of(index)
-            actions.append((index, _scalar_converter(f"{op}: {name}", desc.dtype, name in ("min", "max"))))
+            actions.append((index, _scalar_converter(*problem.name_of(index), desc.dtype)))
         elif desc.device == HOST and (desc.blocking or desc.constant):
             actions.append((index, storage))
     return actions + [(index, regular) for index in irregular]

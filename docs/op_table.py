@@ -15,7 +15,7 @@ DTYPES = [SHORT_NAMES.get(name, name) for name in KERNEL_DTYPES]
 GPU = DeviceFacts("a GPU", "gpu", 16, 1024, 48 << 10, 1 << 32, True, True, False)
 # A case that each algorithm for these takes.
 SAMPLES = {
-    "conv2d": "conv2d x=f32:1x8x9x9 weight=f32:8x8x3x3",
+    "conv2d": "conv2d x=f32:1x8x9x9 weight=f32:8x8x3x3 precision=fast",
     "matmul": "matmul a=f32:9x9 b=f32:9x9",
     "batch_norm": "batch_norm x=f32:2x8x9x9",
 }

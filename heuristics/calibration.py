@@ -4,18 +4,17 @@ import itertools
 import os
 import random
 import sys
+import threading
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-import dispatch
 from dispatch import devices, explain, registry, text
 from dispatch.core import files
 from dispatch.core.desc import HOST
@@ -56,8 +55,17 @@ class Replayed:
     interrupted: bool = False
 
 
+class _Bar(tqdm):
+    """tqdm's own lock would fix the start method of `multiprocessing`, and its monitor would leave a thread behind."""
+
+    monitor_interval = 0
+
+
+_Bar.set_lock(threading.RLock())
+
+
 def _progress(items: Iterable[Any], total: int, shown: bool | None, title: str) -> Any:
-    return tqdm(
+    return _Bar(
         items,
         title,
         total,
@@ -69,8 +77,8 @@ def _progress(items: Iterable[Any], total: int, shown: bool | None, title: str) 
 
 
 def _calls(call: text.Call, candidates: Sequence[Candidate]) -> dict[str, Any]:
-    function, arguments = getattr(dispatch, call.op), cases.filled(call)
-    return {candidate.impl: partial(function, **arguments, impl=candidate.impl) for candidate in candidates}
+    arguments = cases.filled(call)
+    return {c.impl: call.bound(arguments, c.impl) for c in candidates if measuring.builds(c, call)}
 
 
 def places() -> list[str]:
@@ -106,7 +114,8 @@ def bench_each(problems: str | Sequence[str]) -> Iterator[Measured]:
                 "impl": c.impl,
                 "predicted": c.seconds,
                 "measured": times.get(c.impl),
-                "reason": c.reason or (None if c.impl in calls else c.only_if_forced),
+                "reason": c.reason
+                or (None if c.impl in calls else c.only_if_forced or "its kernel does not fit the device"),
                 "error": errors.get(c.impl),
             }
             for c in descriptor.candidates
@@ -217,6 +226,8 @@ def _each(problems: Sequence[str], result: Replayed, action: Any, progress: bool
             for problem in bar:
                 try:
                     call = text.parse(problem)
+                    # A log names the precision unless it was strict.
+                    call = call._replace(precision=call.precision or "strict")
                     action(call, call.describe())
                     result.problems += 1
                 except Unimplemented as error:

@@ -8,7 +8,9 @@ from typing import Any
 
 import dispatch
 from dispatch.core.desc import HOST
+from dispatch.core.errors import Unimplemented
 from dispatch.descriptor import Candidate, Descriptor
+from dispatch.text import Call
 
 #: A burst of calls lasts at least this long, which is far above the clock's cost and a thread's waking.
 BURST_SECONDS = 0.002
@@ -68,3 +70,11 @@ def plausible(candidates: Sequence[Candidate], factor: float, seconds: float) ->
     best = min((candidate.seconds or 0 for candidate in candidates), default=0)
     distinct = [c for n, c in enumerate(candidates) if all(c.work != other.work for other in candidates[:n])]
     return [c for c in distinct if not max(factor * best, seconds) < (c.seconds or 0) < math.inf]
+
+
+def builds(candidate: Candidate, call: Call) -> bool:
+    """False for a candidate on a device that turns out to be unimplemented once its kernel is built."""
+    try:
+        return candidate.implementation.device is None or bool(call.describe(candidate.impl).create())
+    except Unimplemented:
+        return False

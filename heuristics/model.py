@@ -161,7 +161,6 @@ class Pricer:
             if isinstance(entry.facts, DeviceFacts) and self.objection(entry.facts) is None
         ]
         self.least_on_a_device = min((fixed for _, fixed, _ in self._devices), default=math.inf)
-        self._reference = self.rates(Work(host.facts(), REFERENCE, 1, {})) or {}
 
     def _sources(self, facts: Facts) -> Iterator[Hardware]:
         def nearest(model: Model) -> Sequence[Hardware]:
@@ -191,9 +190,10 @@ class Pricer:
             return math.inf
         return sum([amount * rates.get(name, 0.0) for name, amount in work.terms.items()])
 
-    def least(self, impl: str) -> float:
+    def least(self, impl: str, revision: int) -> float:
         """A lower bound of a host implementation's price. Only the reference has one that is worth knowing."""
-        return self._reference.get("calls", 0.0) if impl == REFERENCE else 0.0
+        rates = self.rates(Work(host.facts(), impl, revision, {})) if impl == REFERENCE else None
+        return rates.get("calls", 0.0) if rates else 0.0
 
     def knows(self, facts: Facts, cost: str) -> bool:
         """Whether that was measured on this very class of hardware."""

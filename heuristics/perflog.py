@@ -1,11 +1,12 @@
 """Perf logs: JSON Lines, in which every line stands alone. docs/formats.md lists the fields."""
 
+import _thread
 import json
 import logging
 import math
 import os
-import threading
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,8 @@ VERSION = 1
 MAX_LINE_BYTES = 1 << 20
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+_logger = logging.getLogger("dispatch")
 
 _START = b'{"version":'
 #: Times are counted in bins 2% wide, so that a median takes the same memory for any number of lines.
@@ -80,10 +83,11 @@ class Writer:
 
     def __init__(self, path: str | os.PathLike[str], max_bytes: float = math.inf) -> None:
         self.pattern, self.max_bytes = os.path.abspath(path), max_bytes
+        self._has_left_out = False
         self._open()
 
     def _open(self) -> None:
-        self._pid, self._lock = os.getpid(), threading.Lock()
+        self._pid, self._lock = os.getpid(), _thread.RLock()
         self.path = Path(self.pattern.replace("{pid}", str(self._pid)))
         self._file = self.path.open("a+b", buffering=0)
         if size := os.fstat(self._file.fileno()).st_size:
@@ -106,6 +110,14 @@ class Writer:
             weight,
             b"true" if compiled else b"false",
         )
+        if len(line) > MAX_LINE_BYTES:
+            # No command could read the log any more.
+            if not self._has_left_out:
+                self._has_left_out = True
+                _logger.warning(
+                    "the perf log %s leaves out calls whose line is over %d bytes", self.path, MAX_LINE_BYTES
+                )
+            return
         try:
             if self._pid != os.getpid():
                 self._open()
@@ -117,11 +129,12 @@ class Writer:
                 if self._file.write(line) < len(line):
                     raise OSError("the disk is full")
         except OSError as error:
-            logging.getLogger("dispatch").warning("the perf log %s records no more calls: %s", self.path, error)
+            _logger.warning("the perf log %s records no more calls: %s", self.path, error)
             self.close()
 
     def close(self) -> None:
-        with self._lock:
+        # In a forked child, the lock may be one that another thread of the parent held.
+        with self._lock if self._pid == os.getpid() else nullcontext():
             self._file.close()
 
 

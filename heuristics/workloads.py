@@ -140,6 +140,8 @@ class Draw:
             self.weight([outputs, inputs // groups, window, window]),
         )
         attrs = f"stride={stride} padding={window // 2} groups={groups}"
+        # So that the candidates of both precisions are timed.
+        attrs += " precision=fast" * (window == 3 and side % 2 == 0)
         return f"conv2d x={x} weight={weight} bias={self.tensor([outputs])} {attrs} post=relu"
 
     def pool(self) -> str:
@@ -179,6 +181,9 @@ def for_op(op: str, source: random.Random, size: int) -> str:
         return f"{op} x={draw.tensor(shape, layout)} {definition.operands[1]}={draw.tensor(shape[1:2])}"
     if op == "reshape":
         return f"reshape x={draw.tensor(shape, 'nhwc')} shape={shape[0]},-1 dtype=f32"
-    while not (text := draw.pick(list(FAMILIES.values()))(draw)).startswith(op + " "):
+    # The rarest op comes up about once in 60 draws.
+    for _ in range(5000):
+        if (text := draw.pick(list(FAMILIES.values()))(draw)).startswith(op + " "):
+            return text
         draw.dtype = "f32"
-    return text
+    raise ValueError(f"there is no draw of problems for {op}")

@@ -19,6 +19,7 @@ from dispatch.impls.expr import (
     checked,
     const,
     copysign,
+    fma,
     mad,
     select,
 )
@@ -96,8 +97,7 @@ def power(a: Expr, b: Expr) -> Expr:
     if a.is_float:
         return apply("pow", a, b)
     negative = b < 0
-    result = apply("ipow", select(negative, reciprocal(a), a), select(negative, 2 - (b & 1), b))
-    return checked(result, ~negative, NEGATIVE_POWER)
+    return checked(apply("ipow", a, select(negative, 0, b)), ~negative, NEGATIVE_POWER)
 
 
 def sigmoid(x: Expr) -> Expr:
@@ -112,11 +112,26 @@ def mish(x: Expr) -> Expr:
     return x * (n / (n + 2))
 
 
+def _tanh_gelu(x: Expr) -> Expr:
+    """`x * sigmoid(z)`, with z = k * x * (x**2 + c)."""
+    exact_c, exact_k = 1 / 0.044715, -0.044715 * 2 * math.sqrt(2 / math.pi)
+    # c is rounded as a number of 64 or more is, so that `c - inner` is exact wherever the result is not 0.
+    c, k = float(x.dtype.type(exact_c + 64)) - 64, float(x.dtype.type(exact_k))
+    c_low, k_low = exact_c - c, exact_k - k
+    # From 23 on the sigmoid is 0 or 1 even in float64.
+    a = at_most(abs(x), 23)
+    inner = fma(a, a, c)
+    cubic = a * inner
+    exponent = cubic * k
+    # Each rounding of the exponent would cost as many ULP as it is large, so they are put back to first order.
+    lost = mad(fma(a, a, c - inner) + c_low, a, fma(a, inner, -cubic))
+    lost = mad(lost, k, mad(cubic, k_low, fma(cubic, k, -exponent)))
+    small = apply("decay", exponent)
+    return x * (select(x < 0, mad(small, lost, small), 1) / (1 + small))
+
+
 def gelu(x: Expr, approximate: str) -> Expr:
-    if approximate == "tanh":
-        slope = 2 * math.sqrt(2 / math.pi)
-        return x * sigmoid(x * mad(x * x, 0.044715 * slope, slope))
-    return x * apply("normal_cdf", x)
+    return _tanh_gelu(x) if approximate == "tanh" else x * apply("normal_cdf", x)
 
 
 def hardsigmoid(x: Expr) -> Expr:

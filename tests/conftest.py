@@ -31,7 +31,11 @@ settings.load_profile("seeded")
 
 import dispatch as dp  # noqa: E402
 from dispatch import devices  # noqa: E402
-from dispatch.core import files  # noqa: E402
+from dispatch.core import files, host  # noqa: E402
+
+# As if the machine had this many cores. Fewer than six threads never reach the pool's second level of wake-ups.
+if cores := int(os.environ.get("DISPATCH_TEST_CORES", 0)):
+    host.usable_threads = lambda: min(host._requested or cores, cores)
 
 
 def without_opencl(reason):
@@ -86,9 +90,10 @@ def threads():
 def python(tmp_path):
     """Runs a script in a process of its own, which has to succeed."""
 
-    def run(code, *args, **variables):
+    def run(code, *args, before="", after="", timeout=600, **variables):
+        """`before` and `after` are lines around the import of the library."""
         script = tmp_path / f"script{len(list(tmp_path.glob('script*')))}.py"
-        script.write_text("import numpy as np\nimport dispatch as dp\n" + textwrap.dedent(code))
+        script.write_text(f"{before}import numpy as np\nimport dispatch as dp\n{after}" + textwrap.dedent(code))
         path = os.pathsep.join(
             filter(
                 None, [variables.pop("PYTHONPATH", ""), str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]
@@ -96,9 +101,20 @@ def python(tmp_path):
         )
         environment = os.environ | {name: str(value) for name, value in variables.items()} | {"PYTHONPATH": path}
         done = subprocess.run(
-            [sys.executable, script, *args], cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=600
+            [sys.executable, script, *args],
+            cwd=tmp_path,
+            env=environment,
+            capture_output=True,
+            text=True,
+            timeout=timeout,
         )
         assert done.returncode == 0, done.stdout + done.stderr
         return done
 
     return run
+
+
+@pytest.fixture
+def torch():
+    """PyTorch is too large for the extra `test`. CI installs it."""
+    return pytest.importorskip("torch")

@@ -186,6 +186,7 @@ def conv(draw, place, most):
     ]
     words += [f"bias={draw(tensors([groups * outputs], 'float32', place))}"] * draw(st.booleans())
     words += [f"stride={pair(draw, [1, 2, 3])} dilation={pair(draw, [1, 1, 2])}"] * (kind != "3x3")
+    words += ["precision=fast"] * (kind == "3x3" and draw(st.booleans()))
     return f"conv2d {' '.join(words)} padding={pair(draw, [1, 0, 2, 3])} groups={groups}"
 
 
@@ -205,7 +206,8 @@ def problems(draw, family, place="", most=200_000):
     text = FAMILIES[family](draw, draw(pick([place, place, ""])), most)
     try:
         result = dp.describe(text, impl="reference").problem.result
-    except (TypeError, ValueError):
+    except (TypeError, ValueError) as error:
+        assert str(error).startswith(f"{text.split()[0]}: "), "only a rule of the op may refuse a draw"
         reject()
     if "float" in result.dtype.name:
         for _ in range(draw(pick([0, 0, 1, 3]))):
@@ -245,6 +247,8 @@ EVERY_PATH = [
     "group_norm x=f16:2x60x36x36:nhwc groups=6 weight=f32:60 bias=f32:60 add=f32:2x60 post=silu",
     "matmul a=f32:2x49x1100 b=f32:1100x70:const bias=f32:70 post=gelu",
     "conv2d x=f32:3x16x13x9 weight=f32:24x16x3x3:const bias=f32:24 padding=1 post=add b=f32:3x24x13x9",
+    "conv2d x=f16:2x9x7x70:nhwc weight=f32:150x9x3x3 padding=2,0 precision=fast",
+    "conv2d x=f32:1x4200x4x4:nhwc weight=f32:8x4200x3x3",
     "conv2d x=f32:1x40x9x9:nhwc weight=f32:40x1x3x3 padding=1 stride=2 groups=40",
     "avg_pool2d x=f32:2x3x14x14 kernel_size=7 stride=2 padding=3 ceil_mode=true",
 ]

@@ -1,7 +1,9 @@
 """What a call takes, gives and refuses."""
 
 import itertools
+import operator
 import re
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -42,6 +44,11 @@ INVALID = [
     (lambda **o: dp.gelu(X, "fast", **o), ValueError, "approximate must be 'none' or 'tanh', got 'fast'"),
     (lambda **o: dp.pow(X.astype(int), -1, **o), ValueError, "integers take no negative power"),
     (lambda **o: dp.relu(X, post="gellu", **o), ValueError, "'gellu'; did you mean 'gelu'?"),
+    (lambda **o: dp.relu(X, post="gelu_new", **o), ValueError, 'as a post-op ("gelu", "tanh")'),
+    (lambda **o: dp.relu(X, post="log2", **o), ValueError, "'log2'; the names are"),
+    (lambda **o: dp.relu(X, post="rrelu", **o), ValueError, "'rrelu'; the names are"),
+    (lambda **o: dp.relu(X, post=["add", X], **o), TypeError, 'is a tuple, as in post=("add", b)'),
+    (lambda **o: dp.layer_norm(X, residual=SIX, **o), ValueError, "(6,), which does not broadcast to (2, 6, 4, 4)"),
     (lambda **o: dp.relu(X, post="softmax", **o), ValueError, "softmax cannot be a post-op"),
     (lambda **o: dp.relu(X, post=("relu", "gelu"), **o), TypeError, "Several steps go in a list"),
     (lambda **o: dp.relu(X, post="add", **o), TypeError, "post-op add takes the arguments (a, b)"),
@@ -167,6 +174,98 @@ def test_dtype_converts_before_the_arithmetic(family):
     assert dp.clip(pixels, -5, 300).tolist() == [0, 200]
 
 
+FLOATS, WIDE = np.float32([0.5, 0.9]), np.int32([-5, 300])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: dp.multiply(FLOATS, 255, dtype="uint8"),
+        lambda: dp.multiply(WIDE, 0.5, dtype="int32"),
+        lambda: dp.floor(-FLOATS, dtype="int32"),
+        lambda: dp.clip(WIDE, 0, 255, dtype="uint8"),
+        lambda: dp.add(WIDE, WIDE, dtype="bool"),
+        lambda: dp.bias_add(WIDE[None], FLOATS, dtype="int32"),
+        lambda: dp.sum(FLOATS, dtype="int64"),
+        lambda: dp.max(FLOATS, dtype="uint8"),
+        lambda: dp.matmul(FLOATS, FLOATS, dtype="int32"),
+        lambda: dp.max_pool2d(X, 2, dtype="int8"),
+        lambda: dp.sigmoid(X, dtype="uint8"),
+        lambda: dp.argmax(np.arange(1000.0), dtype="uint8"),
+        lambda: dp.argmin(np.arange(2050.0), dtype="float16"),
+        lambda: dp.argmax(np.arange(1000.0), out=np.zeros((), np.int8)),
+    ],
+)
+def test_a_dtype_that_would_lose_the_answer_is_refused(call):
+    with pytest.raises(TypeError, match=r'post=\("astype", "\w+"\)'):
+        call()
+
+
+def test_what_a_refused_dtype_points_to_works():
+    assert dp.multiply(FLOATS, 255, post=("astype", "uint8")).tolist() == [127, 229]
+    assert dp.argmax(np.arange(256.0), dtype="uint8") == 255
+    assert dp.add(np.uint8([200]), 100, dtype="int32") == 300
+    assert dp.sum(WIDE, dtype="uint64") == 295
+    assert dp.where(FLOATS, 1, 2, dtype="uint8").tolist() == [1, 1]
+    assert dp.less(FLOATS, 0.7, dtype="uint8").tolist() == [1, 0]
+
+
+def test_a_negative_exponent_that_a_chain_computes_is_the_error_of_the_unfused_call(family):
+    x, out = np.int32([5, 1, 3]), np.int32([7, 7, 7])
+    with pytest.raises(ValueError, match="negative power"):
+        dp.subtract(x, 2, post=[("pow", 2, dp.RESULT), "abs"], out=out)
+    assert out.tolist() == [7, 7, 7]
+    assert dp.subtract(x, 1, post=[("pow", 2, dp.RESULT), ("pow", 2, dp.RESULT)]).tolist() == [65536, 2, 16]
+
+
+EDGES = st.sampled_from([0, 1, -1, 2**63 - 1, 2**63, -(2**63), -(2**63) - 1, 2**64 - 1, 2**64, 10**400, -(10**400)])
+
+
+@settings(max_examples=150)
+@given(st.sampled_from(["lt", "le", "gt", "ge", "eq", "ne"]), st.sampled_from(["i1", "i8", "u8"]), EDGES, EDGES)
+def test_integers_of_any_size_compare_as_in_python(name, kind, number, other):
+    words = {"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal", "eq": "equal", "ne": "not_equal"}
+    ours, theirs = partial(getattr(dp, words[name]), impl="reference"), getattr(operator, name)
+    values = [np.iinfo(kind).min, 0, np.iinfo(kind).max]
+    x, expected = np.array(values, kind), [theirs(value, number) for value in values]
+    assert (
+        ours(x, number).tolist()
+        == dp.astype(x, kind, post=(words[name], number), impl="reference").tolist()
+        == expected
+    )
+    assert ours(number, x).tolist() == [theirs(number, value) for value in values]
+    assert ours(number, other) == theirs(number, other)
+
+
+def test_a_kernel_compares_with_an_integer_past_int64(family):
+    x = np.array([2**63 - 1, -(2**63)])
+    assert dp.less(x, 2**63).tolist() == dp.describe("less", x, 2**70).create()(x).tolist() == [True, True]
+
+
+def test_int64_and_uint64_compare_exactly_without_extended_floats(monkeypatch):
+    monkeypatch.setattr(np, "longdouble", np.float64)
+    dp.cache_clear()
+    signed, unsigned = np.array([2**63 - 1, -1]), np.array([2**63, 2**64 - 1], np.uint64)
+    assert dp.less(signed, unsigned).all() and not dp.equal(signed, unsigned).any()
+
+
+def test_axis_none_flattens(family):
+    parts = [X, dp.reorder(X, "nhwc", impl="reference")[::-1], np.float32(3)]
+    np.testing.assert_array_equal(dp.concatenate(parts, axis=None), np.concatenate(parts, axis=None))
+    for x in parts[:2]:
+        np.testing.assert_array_equal(dp.take(x, [[0, 77], [-1, 5]], axis=None), np.take(x, [[0, 77], [-1, 5]]))
+    with pytest.raises(IndexError, match="out of range for x of 192 elements"):
+        dp.take(X, [192], axis=None)
+
+
+def test_a_residual_broadcasts(family):
+    for residual in (X[0, :, :1], 0.5):
+        total = np.empty_like(X)
+        got = dp.layer_norm(X, residual=residual, residual_out=total)
+        np.testing.assert_allclose(got, dp.layer_norm(X + residual, impl="reference"), atol=1e-5)
+        np.testing.assert_array_equal(total, X + residual)
+
+
 def test_steps_take_further_arguments(family):
     images, four = np.moveaxis(X, 1, -1), SIX[:4] * [1, 2, 3, 4]
     np.testing.assert_allclose(dp.abs(X, post=("subtract", 1, dp.RESULT)), 1 - np.abs(X), atol=1e-6)
@@ -179,7 +278,7 @@ def test_other_dtypes_come_from_the_reference():
     x = np.array([-3, 30000], np.int16)
     assert dp.describe("relu", x).impl == "reference:numpy"
     assert dp.relu(x).tolist() == [0, 30000]
-    assert dp.less(np.array([2**63 - 1]), np.array([2**63], np.uint64)).all() or np.finfo(np.longdouble).nmant < 63
+    assert dp.less(np.array([2**63 - 1]), np.array([2**63], np.uint64)).all()
 
 
 def test_the_cache_tells_apart_what_python_holds_equal():

@@ -1,6 +1,7 @@
 """Every implementation in the registry against known values and against the reference."""
 
 import itertools
+import random
 
 import numpy as np
 import pytest
@@ -11,21 +12,100 @@ from hypothesis import strategies as st
 import dispatch as dp
 from dispatch import registry, text
 from dispatch.definition import OPS
-from dispatch.testing import Forced, cases, comparing, known, with_special_values
+from dispatch.heuristics import workloads
+from dispatch.testing import cases, comparing, samples, with_special_values
 
 IMPLS = [*registry.on_host(dp.get_num_threads()), *registry.on_no_device()]
-KNOWN = [(impl.name, case) for op, case in known.CASES for impl in IMPLS if op in impl.ops]
+#: Ops whose kernels take longest to compile have a test each, so that the tests share out evenly.
+GROUPS = {
+    **{f"elementwise {n}": strategies.ELEMENTWISE[n::4] for n in range(4)},
+    **{name: [name] for name, op in OPS.items() if name == op.name and name not in strategies.ELEMENTWISE},
+}
 
 
-@pytest.mark.parametrize(("impl", "case"), KNOWN, ids=lambda value: getattr(value, "__name__", value))
-def test_known_fault(impl, case, request):
-    if impl.startswith("opencl"):
-        request.getfixturevalue("device")
-    try:
-        case(Forced(impl))
-    except dp.Unimplemented as error:
-        # These two are other ways to fold, and have nothing to offer a map.
-        assert impl in ("opencl:wide", "opencl:split"), error
+@pytest.mark.parametrize("name", sorted(name for name, op in OPS.items() if name == op.name))
+def test_every_op_has_samples_that_are_not_degenerate(name):
+    assert samples.of(name)
+    for sample in samples.of(name):
+        call = text.parse(sample)
+        problem, result = call.describe().problem, np.asarray(call.bound(cases.filled(call), "reference")())
+        assert problem.op == name
+        assert problem.operands[0].size >= 4096 and min(problem.operands[0].shape) > 1 and result.size >= 24
+    # At least one gives results that a kernel could not guess.
+    call = text.parse(samples.of(name)[-1])
+    assert len(np.unique(call.bound(cases.filled(call), "reference")())) > 1
+    assert workloads.for_op(name, random.Random(0), 500).startswith(name)
+
+
+@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize("family", ["reference", "numba", "opencl"])
+def test_every_implementation_passes_check(family, group, request):
+    places = ["cpu", request.getfixturevalue("device").name] if family == "opencl" else ["cpu"]
+    check_all(family, GROUPS[group], places)
+
+
+@pytest.mark.parametrize("family", ["reference", "numba"])
+def test_host_implementations_pass_check_on_device_tensors(family, device):
+    check_all(family, [op for ops in GROUPS.values() for op in ops], [device.name])
+
+
+def check_all(family, ops, places):
+    for op, place in itertools.product(ops, places):
+        described = [dp.describe(sample, impl=family) for sample in samples.of(op, place)]
+        # The family's general implementation takes every sample, and each of the others whichever it supports.
+        general = {"reference": "reference:numpy", "numba": "numba:serial", "opencl": "opencl:direct"}[family]
+        supported = [{c.impl for c in descriptor._wanted() if c.reason is None} for descriptor in described]
+        assert all(general in names for names in supported), op
+        for impl in sorted(set().union(*supported)):
+            count = dp.testing.check(impl, [op], device=place, drawn=False)
+            assert count >= 2 * sum(impl in names for names in supported)
+
+
+def test_no_implementation_goes_without_a_sample(device):
+    taken = {c.impl for op in OPS for s in samples.of(op) for c in dp.describe(s).candidates if c.reason is None}
+    too_large = {"opencl:wide"} if device.facts.max_group <= 256 else set()
+    assert {impl.name for impl in IMPLS} - too_large == taken
+
+
+def test_check_with_its_draws_passes_one_of_ours():
+    assert dp.testing.check("numba:serial", ["negative"]) > 50
+
+
+def test_check_ends_for_an_op_without_a_draw(monkeypatch):
+    monkeypatch.setattr(workloads, "FAMILIES", {"unary": workloads.Draw.unary})
+    with pytest.raises(ValueError, match="no draw of problems for take"):
+        dp.testing.check("reference", ["take"])
+
+
+def test_check_does_not_take_a_crash_for_a_refusal():
+    class Crashes(dp.Implementation):
+        name, ops = "mine:crashes", ["sqrt"]
+
+        def unsupported(self, problem):
+            return None if problem.result.ndim != 2 else len(None)
+
+        def terms(self, problem):
+            return {"calls": 1}
+
+        def build(self, problem):
+            return lambda x, out: np.sqrt(x, out=out)
+
+    with pytest.raises(TypeError, match="has no len"), np.errstate(invalid="ignore"):
+        dp.testing.check(Crashes())
+
+
+def test_a_program_with_more_passes_than_the_cpu_has_is_refused():
+    from dispatch.impls.numba import arrange, skeletons
+    from dispatch.impls.program import Program
+
+    program = Program()
+    x = program.load(0, np.dtype("f4"))
+    for _ in range(3):
+        x = x - program.stage().fold("sum", x)
+    program.store(1, x)
+    for columns in (False, True):
+        with pytest.raises(ValueError, match="3 stages"):
+            skeletons.kernel(program, arrange.Variant(columns, 4, 1, (arrange.DENSE,) * 2, (2, 2), False))
 
 
 def agree(problem, family, fills=(cases.filled, with_special_values)):
@@ -87,8 +167,7 @@ def test_special_values_in_every_combination(family, name, values):
 
 @pytest.mark.parametrize("family", ["numba", "opencl"], indirect=True)
 def test_every_elementwise_op_is_a_post_op_in_one_launch(family):
-    random = np.random.default_rng(0)
-    x, other = random.uniform(1, 2, (2, 3, 5, 7)).astype(np.float32)
+    x, other = np.random.default_rng(0).uniform(1, 2, (2, 3, 5, 7)).astype(np.float32)
     for names in np.array_split(strategies.ELEMENTWISE, 8):
         steps = []
         for name in map(str, names):

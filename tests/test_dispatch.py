@@ -52,11 +52,14 @@ def test_the_shipped_model_sends_tiny_problems_to_one_thread_and_large_ones_to_m
     assert dp.describe("group_norm", dp.TensorDesc((2, 320, 64, 64)), 32, post="silu").impl == "numba:serial"
 
 
-def test_a_problem_on_a_gpu_stays_there(device):
+def test_a_problem_on_a_gpu_stays_there(device, monkeypatch):
+    # Whatever the device is, it is priced as the GPU of the shipped model.
+    (gpu,) = [e.facts for e in store.shipped().hardware.values() if getattr(e.facts, "kind", "") == "gpu"]
+    monkeypatch.setattr(device, "facts", gpu)
     descriptor = dp.describe("group_norm", dp.TensorDesc((2, 320, 64, 64), device=device.name), 32)
     on_host = next(candidate for candidate in descriptor.candidates if candidate.impl == "numba:serial")
     assert [work.cost for work in on_host.work] == ["numba:serial", "transfer", "transfer"]
-    assert descriptor.impl.startswith("opencl") or device.facts.kind != "gpu"
+    assert descriptor.impl.startswith("opencl")
 
 
 def test_the_table_shows_every_candidate_with_its_terms_or_its_reason():
@@ -88,6 +91,8 @@ def test_forcing_never_falls_back():
     assert "numba:serial" in pickle.loads(pickle.dumps(caught.value)).reasons
     with pytest.raises(dp.Unimplemented, match="no kernel for relu"):
         dp.relu(X, impl="numba:tiled-serial")
+    with dp.force("numba:tiled-serial"), pytest.raises(dp.Unimplemented, match=r"no kernel for relu.*ops="):
+        dp.relu(X)
     with dp.exclude("numba", "reference", "opencl"), pytest.raises(dp.Unimplemented, match="ruled out by exclude"):
         dp.relu(X)
 

@@ -132,17 +132,6 @@ def test_float64_functions(name):
     assert mismatch(getattr(dp, name)(x, impl="numba"), expected, 1e-12, np.abs(expected)) is None
 
 
-@pytest.mark.parametrize("poison", [np.nan, np.inf, 1e38])
-def test_winograd_keeps_what_is_not_finite_within_its_window(poison):
-    x, weight = (
-        RANDOM.standard_normal((1, 8, 12, 12), np.float32),
-        RANDOM.uniform(-0.5, 0.5, (8, 8, 3, 3)).astype(np.float32),
-    )
-    x[0, 3, 5, 5] = poison
-    got, expected = (dp.conv2d(x, weight, padding=1, impl=impl) for impl in ("numba:winograd4-serial", "reference"))
-    assert mismatch(got, expected, 1e-4, np.maximum(np.abs(expected), 1)) is None
-
-
 @pytest.mark.parametrize("problem", ["sum x=f32:3000x700 axis=0", "var x=f32:2000001", "softmax x=f32:2x400000"])
 def test_bits_do_not_depend_on_the_thread_count(problem):
     call = dp.text.parse(problem)

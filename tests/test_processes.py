@@ -1,9 +1,11 @@
 """Inside other people's programs: threads, forks, broken drivers and disks."""
 
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,8 +13,7 @@ import pytest
 from conftest import ROOT
 
 import dispatch as dp
-from dispatch.core import host
-from dispatch.impls.numba import disk
+from dispatch.core import disk, host
 
 posix = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")
 
@@ -45,12 +46,35 @@ def test_beside_the_programs_own_parallel_numba(python, layer):
         except ValueError:
             pass  # This numba was built without the layer.
         def work(n):
-            impls = ("numba:tiled-parallel", "numba:blas-parallel") * 20
+            impls = ("numba:tiled-parallel", "numba:parallel") * 20
             return {float(dp.matmul(x, dp.add(x, n, impl="numba:parallel"), impl=impl)[7, 7]) for impl in impls}
         with ThreadPoolExecutor(8) as pool:
             assert list(pool.map(work, range(8))) == [{200.0 * (n + 1)} for n in range(8)]
     """
     python(code, NUMBA_THREADING_LAYER=layer)
+
+
+@posix
+def test_more_threads_than_cores_reach_every_level_of_wake_ups(python):
+    code = """
+        import os, time
+        from dispatch.core import host
+        host.usable_threads = lambda: 23
+        x = np.random.default_rng(0).standard_normal((2000, 500), np.float32)
+        expected, before = dp.softmax(x, impl="numba:serial"), set(os.listdir("/proc/self/task"))
+        def sleeps():
+            workers = set(os.listdir("/proc/self/task")) - before
+            status = [open(f"/proc/self/task/{worker}/status").read() for worker in workers]
+            return [int(text.partition("\\nvoluntary_ctxt_switches:")[2].split()[0]) for text in status]
+        # Until each worker has slept and been woken a few times.
+        end = time.monotonic() + 200
+        while len(sleeps()) < 22 or min(sleeps()) < 3:
+            for _ in range(5):
+                assert np.array_equal(dp.softmax(x, impl="numba:parallel"), expected)
+            time.sleep(0.1)
+            assert time.monotonic() < end, sleeps()
+    """
+    python(code)
 
 
 def test_kernels_release_the_gil(python):
@@ -82,7 +106,7 @@ def test_pools_of_processes(python, device):
                 on_device = float(dp.add(x[0], n, impl="opencl")[0])
             except dp.Unimplemented as error:
                 on_device = "forked" in str(error)
-            products = [dp.matmul(x, x, impl=f"numba:{kind}-parallel")[0, 0] for kind in ("tiled", "blas")]
+            products = [dp.matmul(x, x, impl=impl)[0, 0] for impl in ("numba:tiled-parallel", "reference")]
             return float(dp.add(x, n, impl="numba:parallel")[0, 0]), float(sum(products)), on_device
         if __name__ == "__main__":
             kept = dp.to_device(x)
@@ -105,7 +129,7 @@ def test_no_trace_is_left_in_the_process(python, device, tmp_path):
             return dict(os.environ), handlers, [pool["num_threads"] for pool in threadpoolctl.threadpool_info()][:1]
         import threading; thread = threading.Thread(); thread.start(); thread.join()
         before, x = state(), np.ones((200, 200), np.float32)
-        dp.exp(x, impl="numba:parallel"), dp.matmul(x, x, impl="numba:blas-parallel"), dp.exp(x[0])
+        dp.exp(x, impl="numba:parallel"), dp.matmul(x, x, impl="reference"), dp.exp(x[0])
         assert "pyopencl" not in sys.modules
         dp.exp(x[0], impl="opencl")
         assert state() == before, (before[1:], state()[1:], set(state()[0].items()) ^ set(before[0].items()))
@@ -270,13 +294,30 @@ def test_the_disk_cache_is_bounded_keyed_and_survives_a_full_disk(tmp_path, monk
     assert len(list((tmp_path / "kernels").iterdir())) == 4
 
 
-def test_an_upgrade_changes_every_key():
-    import numba
+def test_an_upgrade_changes_every_key(tmp_path, monkeypatch):
+    import llvmlite
 
     from dispatch.impls.numba import native
 
-    assert numba.__version__ in native.toolchain()
-    assert disk.source_digest() in native.toolchain()
+    ours, numba_version = tmp_path / "impls" / "numba", tmp_path / "numba" / "_version.py"
+    shutil.copytree(ROOT / "impls", ours.parent)
+    numba_version.parent.mkdir()
+    numba_version.write_text("1")
+    monkeypatch.setattr(native, "__file__", str(ours / "native.py"))
+    monkeypatch.setattr(native, "find_spec", lambda name: types.SimpleNamespace(origin=str(numba_version)))
+    changes = [
+        lambda: None,
+        lambda: numba_version.write_text("2"),
+        lambda: (ours / "emitter.py").write_text(""),
+        lambda: (ours.parent / "approximations.py").write_text(""),
+        lambda: monkeypatch.setattr(llvmlite, "__version__", "99"),
+        lambda: monkeypatch.setenv("NUMBA_CPU_NAME", "another"),
+        # A free-threaded Python.
+        lambda: monkeypatch.setattr(sys, "abiflags", getattr(sys, "abiflags", "") + "t", raising=False),
+    ]
+    keys = [(change(), native.toolchain.__wrapped__())[1] for change in changes]
+    assert len(set(keys)) == len(changes)
+    assert native.toolchain.__wrapped__() == keys[-1]
 
 
 @posix

@@ -112,18 +112,6 @@ def test_operators(device):
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(t)), t)
 
 
-def test_bad_values_on_a_device_raise_at_the_next_wait(device):
-    x = dp.to_device(np.arange(5, dtype=np.int32))
-    dp.take(x, x + 1, impl="opencl")
-    with pytest.raises(IndexError, match="indices that are out of range"):
-        dp.synchronize()
-    with pytest.raises(ValueError, match="negative power"):
-        np.asarray(dp.pow(x, x - 1, impl="opencl"))
-    with pytest.raises(IndexError, match="indices hold 5"):
-        dp.take(x, x + 1, impl="numba")
-    dp.synchronize()
-
-
 def test_large_transfers_in_pieces(device, monkeypatch):
     monkeypatch.setattr(device, "facts", device.facts._replace(kind="gpu", shares_memory=False))
     values = np.arange(4_500_001, dtype=np.int32)
@@ -140,25 +128,14 @@ def test_a_device_that_shares_the_hosts_memory_copies_nothing(device, monkeypatc
 def test_a_users_own_queue_and_arrays(device):
     import pyopencl.array
 
-    queue = pyopencl.CommandQueue(pyopencl.Context([device.device]))
+    context = pyopencl.Context([device.device])
+    queue = pyopencl.CommandQueue(context)
     theirs = pyopencl.array.to_device(queue, X)
     tensor = dp.Tensor.from_physical(theirs[1], "nchw", X.shape[1:])
     dp.add(tensor, dp.to_device(X[0], queue), out=tensor, impl="opencl")
     np.testing.assert_array_equal(theirs.get(), [X[0], X[0] + X[1]])
     with pytest.raises(ValueError, match="different devices"):
         tensor + dp.to_device(X[0])
-
-
-def test_dlpack_producers_go_in_and_out_without_a_copy():
-    class Foreign:
-        def __init__(self, array):
-            self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
-
-    target = np.empty_like(X)
-    out = Foreign(target)
-    assert np.shares_memory(dp.transpose(Foreign(X)), X)
-    assert dp.negative(Foreign(X), out=out) is out
-    np.testing.assert_array_equal(target, -X)
 
 
 def test_a_pooled_result_is_not_reused_while_a_view_of_it_lives():

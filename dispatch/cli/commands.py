@@ -66,6 +66,7 @@ def devices(args: Namespace) -> int:
             if entry.get("kind") == "simulator"
             else "; not calibrated" * (not entry["measured"])
         )
+        note += "; flushes subnormal numbers" * entry.get("flushes_subnormals", False)
         rows.append([entry["device"], entry["name"], about + note])
     _show(args, found, [columns(rows)])
     return 0

@@ -3,23 +3,30 @@
 The memory of a host tensor is always an array shaped like `desc.padded()`.
 """
 
-import ctypes
 import weakref
 from collections.abc import Callable, Hashable
 from functools import partial
+from pickle import PickleBuffer
 from typing import Any
 
 import numpy as np
 
 from dispatch.core import host
 from dispatch.core.desc import TensorDesc
+from dispatch.core.locks import fork_safe_lock
 from dispatch.core.pool import Pool
 
 #: glibc may hand memory above 128 KiB back to the system, and every page of it then faults when it is used again.
 POOLED_BYTES = 128 << 10
 PAGE = 4096
-#: Growing slices of one constant would otherwise keep a form each, for ever.
-MAX_FORMS = 64
+#: The effort that NumPy may spend on showing that two arrays with interleaved elements share none.
+MAX_WORK = 1000
+#: The forms of a constant may cover it this many times. Growing slices would otherwise keep one each, for ever.
+MAX_COVERS = 4
+#: What a form counts as at least, for the objects around it.
+LEAST_FORM_BYTES = 1024
+
+_forms_lock = fork_safe_lock()
 
 
 class _View:
@@ -35,6 +42,22 @@ def shifted(data: np.ndarray, shift: int, desc: TensorDesc) -> np.ndarray:
     strides = tuple([stride * size for stride in raw.strides])
     interface = {"version": 3, "data": start, "typestr": f"|V{size}", "shape": raw.shape, "strides": strides}
     return np.asarray(_View(data, interface)).view(desc.dtype)
+
+
+def writable(array: np.ndarray) -> np.ndarray:
+    """A view that may be written, of memory that NumPy only took to be read-only."""
+    return np.asarray(_View(array, {**array.__array_interface__, "data": (array.ctypes.data, False)}))
+
+
+def share_memory(first: np.ndarray, second: np.ndarray) -> bool:
+    """False only where they surely share none."""
+    # Two arrays that each own their memory are the common case, and by far the quickest to tell apart.
+    if first.base is None and second.base is None and first is not second:
+        return False
+    try:
+        return np.may_share_memory(first, second) and np.shares_memory(first, second, max_work=MAX_WORK)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
 
 
 def unpack(data: np.ndarray, desc: TensorDesc) -> np.ndarray:
@@ -59,8 +82,26 @@ class ConstantMemory:
 
     def __init__(self, values: np.ndarray) -> None:
         self.values = values.reshape(-1).view(np.uint8)
-        self.forms: dict[Any, Any] = {}
+        #: Each form with the bytes of the constant that it was made from, oldest first.
+        self.forms: dict[Any, tuple[Any, int]] = {}
+        self.covered = 0
         self.__array_interface__ = {**self.values.__array_interface__, "data": (self.values.ctypes.data, True)}
+
+    def keep(self, key: Any, form: Any, source_bytes: int) -> None:
+        weight = max(source_bytes, LEAST_FORM_BYTES)
+        with _forms_lock:
+            if key not in self.forms:
+                self.forms[key] = form, weight
+                self.covered += weight
+            while self.covered > MAX_COVERS * max(self.values.size, 4 * LEAST_FORM_BYTES) and len(self.forms) > 1:
+                self.covered -= self.forms.pop(next(iter(self.forms)))[1]
+
+
+def frozen_copy(values: np.ndarray, desc: TensorDesc) -> np.ndarray:
+    """Logical values in new memory for the dense `desc`. NumPy cannot make the array writable."""
+    copy = np.empty(desc.padded().size, desc.dtype)
+    pack(values, shifted(copy, 0, desc), desc)
+    return shifted(np.asarray(ConstantMemory(copy)).view(desc.dtype), 0, desc)
 
 
 def owner_of(view: Any) -> ConstantMemory:
@@ -83,38 +124,24 @@ def form_keeper(name: Hashable, make: Callable[[np.ndarray], Any]) -> Callable[[
                 weakref.ref(owner_of(view)),
                 (name, view.shape, view.strides, view.ctypes.data),
             )
-        forms = memory().forms
-        form = forms.get(key)
-        if form is None:
-            if len(forms) >= MAX_FORMS:
-                forms.clear()
-            form = forms[key] = make(view)
+        if kept := memory().forms.get(key):
+            return kept[0]
+        form = make(view)
+        memory().keep(key, form, view.nbytes)
         return form
 
     return form_of
 
 
-def _block(nbytes: int) -> tuple[np.ndarray, int]:
+def _block(nbytes: int) -> np.ndarray:
     memory = np.empty(nbytes + PAGE, np.uint8)
     # Half a page from where large arrays start, as a load waits for earlier stores whose addresses end alike.
-    return memory, memory.ctypes.data + (PAGE // 2 - memory.ctypes.data) % PAGE
+    return memory[(PAGE // 2 - memory.ctypes.data) % PAGE :]
 
 
-pool = Pool(_block, min(1 << 30, host.memory_bytes() // 16))
-
-
-def _lease_type(nbytes: int) -> type:
-    """The type of a buffer that is the base of a result and of all its views, and returns to the pool after them."""
-
-    class Lease(ctypes.c_char * nbytes):  # type: ignore[misc]
-        def __del__(self, give: Callable[..., None] = pool.give) -> None:
-            give(nbytes, self.block)
-
-    return Lease
-
-
-_lease_types: dict[int, type] = {}
-
+# A PickleBuffer is only a holder of a buffer. Unlike an array or a memoryview, NumPy keeps it as the base of a result
+# and of all its views, so it goes with the last of them.
+pool = Pool(_block, PickleBuffer, min(1 << 30, host.memory_bytes() // 16), slack=16 << 20)
 
 _laid_out: Callable[..., np.ndarray] = np.ndarray
 
@@ -126,13 +153,5 @@ def allocator(desc: TensorDesc) -> Callable[[], np.ndarray]:
     nbytes = raw.size * dtype.itemsize
     if not POOLED_BYTES <= nbytes <= pool.capacity:
         return partial(np.empty, shape, dtype) if len(shape) < 2 else partial(_laid_out, shape, dtype, None, 0, strides)
-    nbytes = pool.size_class(nbytes)
-    lease_type = _lease_types.get(nbytes) or _lease_types.setdefault(nbytes, _lease_type(nbytes))
-
-    def allocate() -> np.ndarray:
-        block = pool.take(nbytes)
-        lease = lease_type.from_address(block[1])  # type: ignore[attr-defined]
-        lease.block = block
-        return np.ndarray(shape, dtype, lease, 0, strides)
-
-    return allocate
+    nbytes, take = pool.size_class(nbytes), pool.take
+    return lambda: np.ndarray(shape, dtype, take(nbytes), 0, strides)

@@ -53,10 +53,16 @@ class Device(ABC):
 
     name: str
     facts: DeviceFacts
+    #: Whether its float32 arithmetic takes subnormal numbers as zero, which OpenCL allows.
+    flushes_subnormals: bool
 
     @abstractmethod
     def allocator(self, nbytes: int) -> Callable[[], Any]:
         """A function that gives uninitialised memory, which is released with the last reference to it."""
+
+    @abstractmethod
+    def release_idle(self) -> None:
+        """Release the memory that is kept for later tensors."""
 
     @abstractmethod
     def borrow(self, array: np.ndarray) -> Any | None:
@@ -72,11 +78,13 @@ class Device(ABC):
 
     @abstractmethod
     def read(self, source: Stored, array: np.ndarray, copy: Copy) -> None:
-        """Fill a contiguous array from the start of `source`, after all queued work."""
+        """Fill a contiguous array from the start of `source`, after all queued work. Raises if it is the result
+        of a call with a bad value, or was made from one.
+        """
 
     @abstractmethod
     def synchronize(self) -> None:
-        """Wait for all queued work, and raise any error that it met."""
+        """Wait for all queued work, and raise any error that this thread's met and no read has raised."""
 
     @abstractmethod
     def timed(self, run: Callable[[], Any]) -> tuple[Any, Callable[[bool], float | None]]:

@@ -5,10 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from dispatch.core.locks import importing
+
 BOOL = np.dtype(np.bool_)
 I8, I32, I64 = np.dtype(np.int8), np.dtype(np.int32), np.dtype(np.int64)
 U8, U16, U32, U64 = np.dtype(np.uint8), np.dtype(np.uint16), np.dtype(np.uint32), np.dtype(np.uint64)
 F16, F32, F64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
+#: As the type of a comparison: integers of any size and sign, each taken as it is.
+WHOLE = np.dtype(object)
 
 #: The operand types of the compiled kernels. The reference takes every other real type.
 KERNEL_DTYPES = ("float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64", "bool")
@@ -28,6 +32,11 @@ def is_half(dtype: np.dtype) -> bool:
 
 
 @cache
+def is_bfloat16(dtype: np.dtype) -> bool:
+    return dtype.name == "bfloat16"
+
+
+@cache
 def is_float(dtype: np.dtype) -> bool:
     return dtype.kind == "f" or dtype.name.startswith(("float", "bfloat"))
 
@@ -38,7 +47,8 @@ def real_dtype(value: Any, where: str) -> np.dtype:
         return value
     if isinstance(value, str) and value == "bfloat16":
         # This teaches NumPy the name. It is not imported sooner, as that takes longer than all the rest of a start.
-        import ml_dtypes  # noqa: F401
+        with importing:
+            import ml_dtypes  # noqa: F401
     try:
         dtype = np.dtype(value)
     except (TypeError, ValueError, SyntaxError):
@@ -67,3 +77,18 @@ def promote(dtypes: tuple[np.dtype, ...], scalars: tuple[str, ...] = ()) -> np.d
 def can_store(result: np.dtype, out: np.dtype) -> bool:
     """NumPy's `same_kind` rule."""
     return is_float(out) or (not is_float(result) and np.can_cast(result, out, "same_kind"))
+
+
+def float_limits(dtype: np.dtype) -> Any:
+    if issubclass(dtype.type, np.floating):
+        return np.finfo(dtype)
+    import ml_dtypes  # It is loaded, as the dtype is one of its own.
+
+    return ml_dtypes.finfo(dtype)
+
+
+def largest_count(dtype: np.dtype) -> int:
+    """The type holds every whole number from 0 to this one."""
+    if is_float(dtype):
+        return int(2 ** (float_limits(dtype).nmant + 1))
+    return 1 if dtype == BOOL else int(np.iinfo(dtype).max)

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 MAX_THREADS = 256
 
+_GROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
 _requested: int | None = None
 
 
@@ -47,18 +49,29 @@ def facts() -> HostFacts:
     return HostFacts(name, 64 if "avx512f" in flags else 32 if "avx2" in flags else 16, sizes["2"], sizes["3"])
 
 
-@cache
-def memory_bytes() -> int:
-    with suppress(AttributeError, ValueError):
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return 4 << 30
-
-
-def quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
-    """The processors' worth of time that the process's control groups allow it."""
+def _control_groups(membership: Path) -> set[Path]:
+    """The process's own, and those above them, whose limits hold for it too."""
     groups = [Path(line.split(":", 2)[-1].lstrip("/")) for line in _text(membership).splitlines()]
+    return {Path(), *groups, *(parent for own in groups for parent in own.parents)}
+
+
+def memory_bytes(root: Path = _GROUPS, membership: Path = _MEMBERSHIP) -> int:
+    """The machine's memory, or the less that the process's control groups allow it."""
+    installed = 4 << 30
+    with suppress(AttributeError, ValueError):
+        installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limits = (
+        _text(path)
+        for group in _control_groups(membership)
+        for path in (root / group / "memory.max", root / "memory" / group / "memory.limit_in_bytes")
+    )
+    return min([installed, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def quota(root: Path = _GROUPS, membership: Path = _MEMBERSHIP) -> float:
+    """The processors' worth of time that the process's control groups allow it."""
     limit = math.inf
-    for group in {Path(), *groups, *(parent for own in groups for parent in own.parents)}:
+    for group in _control_groups(membership):
         version_1 = [_text(root / "cpu" / group / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
         allowed, period = _text(root / group / "cpu.max").split() or version_1
         if allowed.isdigit() and period.isdigit():

@@ -1,8 +1,16 @@
-"""A lock that a forked child can take, whichever of its parent's threads held it."""
+"""Locks that survive a fork and Ctrl-C.
 
+They are the interpreter's own. A lock written in Python stays taken if a signal handler raises inside its `__enter__`,
+and the one that gevent puts into `threading` is such a lock.
+"""
+
+import _thread
 import os
-import threading
+import sys
 from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
 
 
 def after_fork(reset: Callable[[], object]) -> None:
@@ -10,18 +18,51 @@ def after_fork(reset: Callable[[], object]) -> None:
         os.register_at_fork(after_in_child=reset)
 
 
-class ForkSafeLock:
-    """Re-entrant. For module-level use: an instance lives as long as the process."""
+def fork_safe_lock() -> Any:
+    """A re-entrant lock that is free in a forked child, whoever held it. It lives as long as the process."""
+    lock: Any = _thread.RLock()
+    if hasattr(os, "register_at_fork"):
+        after_fork(lock._at_fork_reinit)
+    return lock
 
-    def __init__(self) -> None:
-        self._renew()
-        after_fork(self._renew)
 
-    def _renew(self) -> None:
-        self._lock = threading.RLock()
+#: A fork waits for these two, as a child could not take over what another thread had half done: it would wait for ever
+#: for a module that was being imported, or for a compiler in mid-work. `importing` is for imports inside functions.
+compiling, importing = _thread.RLock(), _thread.RLock()
+_held_for_fork: list[Any] = []
 
-    def __enter__(self) -> None:
-        self._lock.acquire()
 
-    def __exit__(self, *exception: object) -> None:
-        self._lock.release()
+def numba_lock() -> Any:
+    """The lock of numba's compiler, if that is loaded. The program's own functions are compiled under it too."""
+    return getattr(sys.modules.get("numba.core.compiler_lock"), "global_compiler_lock", None)
+
+
+def _before_fork() -> None:
+    # In the order in which a compile takes them. numba may only be loaded while we wait for the first.
+    compiling.acquire()
+    _held_for_fork.append(compiling)
+    for lock in filter(None, (numba_lock(), importing)):
+        lock.acquire()
+        _held_for_fork.append(lock)
+
+
+def _after_fork() -> None:
+    locks, _held_for_fork[:] = _held_for_fork[::-1], ()
+    for lock in locks:
+        lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+
+
+class cached_property(Generic[T]):
+    """As in `functools`, which before Python 3.12 holds one lock for all instances that a fork can leave taken."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self.compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        return vars(instance).setdefault(self.compute.__name__, self.compute(instance))

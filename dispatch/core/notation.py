@@ -61,4 +61,5 @@ def problem_text(problem: "Problem") -> str:
             for name, text in fields
             if _USUAL.get(name) != text or (place and name == "channel_axis")
         ]
-    return " ".join(words + [f"out={tensor_text(problem.result)}"] * problem.given_out)
+    words += [f"out={tensor_text(problem.result)}"] * problem.given_out
+    return " ".join(words + [f"precision={problem.precision}"] * (problem.precision != "strict"))

@@ -1,24 +1,46 @@
-"""A bounded pool of idle memory blocks."""
+"""A pool of memory blocks, whose size follows what was recently in use."""
 
-import threading
-from collections import defaultdict
+import weakref
 from collections.abc import Callable
 from typing import Any
 
+from dispatch.core.locks import fork_safe_lock
+
+#: The most that was in use is remembered for one to two times this many requests.
+PERIOD = 512
+
+
+class _Loan(weakref.ref[Any]):
+    """A weak reference to the object that holds a block. `block` is None once the pool no longer wants it back."""
+
+    __slots__ = ("block", "nbytes")
+    __hash__, __eq__ = object.__hash__, object.__eq__
+    block: Any
+    nbytes: int
+
 
 class Pool:
-    """Keeps up to `capacity` bytes of blocks that were given back, for the next request of the same size.
+    """Lends blocks, each inside an object that `wrap` makes, and takes a block back when that object is gone.
 
-    `give` runs in finalisers, which can interrupt any code, this class's own included. So nothing here waits for the
-    lock: who finds it taken makes a new block, or drops the old one.
+    Blocks that are idle and in use together stay within twice the most that was recently in use, plus `slack`. The pool
+    holds on to at most `capacity` bytes, lent ones included, so no more than that can ever be idle.
+
+    No Python code runs when an object goes. A signal handler may run inside any Python code, and what it raises in a
+    finaliser, such as `KeyboardInterrupt`, is lost. So the callback of a loan is only `list.append`.
     """
 
-    def __init__(self, make: Callable[[int], Any], capacity: int) -> None:
-        self.capacity = capacity
-        self._make = make
-        self.idle_bytes = 0
-        self._idle: defaultdict[int, list[Any]] = defaultdict(list)
-        self._lock = threading.Lock()
+    def __init__(self, make: Callable[[int], Any], wrap: Callable[[Any], Any], capacity: int, slack: int) -> None:
+        self.capacity, self.slack = capacity, slack
+        self._make, self._wrap = make, wrap
+        #: Idle blocks by size, and the loans that the pool wants back. Both have the oldest first.
+        self._idle: dict[int, list[Any]] = {}
+        self._lent: dict[_Loan, None] = {}
+        self._given_away: set[_Loan] = set()
+        self._ended: list[_Loan] = []
+        self._on_end = self._ended.append
+        self._idle_bytes = self._lent_bytes = self._in_use = 0
+        self._peak = self._earlier_peak = self._requests = 0
+        self._lock = fork_safe_lock()
 
     @staticmethod
     def size_class(nbytes: int) -> int:
@@ -26,45 +48,96 @@ class Pool:
         step = 1 << max(nbytes.bit_length() - 4, 8)
         return max(-(-nbytes // step), 1) * step
 
+    @property
+    def idle_bytes(self) -> int:
+        with self._lock:
+            self._take_back()
+            return self._idle_bytes
+
+    def holders(self) -> list[Any]:
+        """The objects that hold a block now. It takes no lock, so that a forked child can ask at once."""
+        return [loan() for loan in (*self._lent, *self._given_away)]
+
     def take(self, nbytes: int) -> Any:
-        if self._lock.acquire(False):
-            try:
-                if blocks := self._idle[nbytes]:
-                    self.idle_bytes -= nbytes
-                    return blocks.pop()
-            finally:
-                self._lock.release()
+        """An object from `wrap`, with a block of at least `nbytes`."""
+        with self._lock:
+            if self._ended:
+                self._take_back()
+            self._requests += 1
+            if not self._requests % PERIOD:
+                self._earlier_peak, self._peak = self._peak, self._in_use
+                self._trim(self._allowed(0))
+            if self._in_use + nbytes > self._peak:
+                self._peak = self._in_use + nbytes
+            if nbytes not in self._idle:
+                nbytes = self._find_room(nbytes)
+            block = self._pop(nbytes) if nbytes in self._idle else self._new(nbytes)
+            holder = self._wrap(block)
+            loan = _Loan(holder, self._on_end)
+            loan.block, loan.nbytes = block, nbytes
+            self._lent[loan] = None
+            self._lent_bytes += nbytes
+            self._in_use += nbytes
+            while self._lent_bytes + self._idle_bytes > self.capacity and self._lent:
+                self._give_away(loan if nbytes > self.capacity and loan in self._lent else next(iter(self._lent)))
+        return holder
+
+    def clear(self) -> None:
+        """Release all idle blocks."""
+        with self._lock:
+            self._take_back()
+            self._trim(0)
+            self._earlier_peak = self._peak = self._in_use
+
+    def _take_back(self) -> None:
+        while self._ended:
+            loan = self._ended.pop()
+            if loan in self._lent:
+                del self._lent[loan]
+                self._in_use -= loan.nbytes
+                self._lent_bytes -= loan.nbytes
+                self._idle_bytes += loan.nbytes
+                if loan.nbytes in self._idle:
+                    self._idle[loan.nbytes].append(loan.block)
+                else:
+                    self._idle[loan.nbytes] = [loan.block]
+            elif loan in self._given_away:
+                self._in_use -= loan.nbytes
+                self._given_away.remove(loan)
+
+    def _pop(self, nbytes: int) -> Any:
+        blocks = self._idle[nbytes]
+        if len(blocks) == 1:
+            del self._idle[nbytes]
+        self._idle_bytes -= nbytes
+        return blocks.pop()
+
+    def _allowed(self, nbytes: int) -> int:
+        """The bytes that may be idle beside a new block."""
+        return min(2 * max(self._peak, self._earlier_peak) + self.slack - self._in_use, self.capacity) - nbytes
+
+    def _find_room(self, nbytes: int) -> int:
+        """The size to use when no idle block fits exactly. A larger block is better than releasing some."""
+        if self._idle_bytes > self._allowed(nbytes):
+            if larger := [size for size in self._idle if nbytes < size <= 2 * nbytes]:
+                return min(larger)
+            self._trim(self._allowed(nbytes))
+        return nbytes
+
+    def _new(self, nbytes: int) -> Any:
         try:
             return self._make(nbytes)
         except MemoryError:
             self.clear()
             return self._make(nbytes)
 
-    def give(self, nbytes: int, block: Any) -> None:
-        if nbytes <= self.capacity and self._lock.acquire(False):
-            try:
-                if self.idle_bytes + nbytes > self.capacity:
-                    self._trim(self.capacity - nbytes)
-                self._idle[nbytes].append(block)
-                self.idle_bytes += nbytes
-            finally:
-                self._lock.release()
-
     def _trim(self, most: int) -> None:
-        """Release blocks, first of the sizes that were met longest ago."""
-        for nbytes in list(self._idle):
-            blocks = self._idle.pop(nbytes)
-            while blocks and self.idle_bytes > most:
-                blocks.pop()
-                self.idle_bytes -= nbytes
-            if blocks:
-                self._idle[nbytes] = blocks
-            if self.idle_bytes <= most:
-                return
+        while self._idle and self._idle_bytes > most:
+            self._pop(next(iter(self._idle)))
 
-    def clear(self) -> None:
-        if self._lock.acquire(False):
-            try:
-                self._trim(0)
-            finally:
-                self._lock.release()
+    def _give_away(self, loan: _Loan) -> None:
+        """The block is then released with its holder. The oldest loans are the least likely to end soon."""
+        del self._lent[loan]
+        self._lent_bytes -= loan.nbytes
+        loan.block = None
+        self._given_away.add(loan)

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dispatch.core.desc import TensorDesc
+from dispatch.core.locks import cached_property
 from dispatch.core.notation import problem_text
 
 #: In `Step.args`, the result of the step before.
@@ -48,13 +48,15 @@ class Problem:
     #: The call's `dtype=`, and whether it gave `out=`. The fields above have all that follows from them.
     asked_dtype: np.dtype | None = field(default=None, compare=False)
     given_out: bool = field(default=False, compare=False)
+    #: "strict", or "fast" where the caller lets in implementations with larger errors.
+    precision: str = "strict"
     #: Whether the result is known to leave the host's caches before it is read.
     passes_through: bool = field(default=False, compare=False)
     #: Room for work that several implementations of one family share.
     memo: dict[Any, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Problem, (self.steps, self.operands, self.result, self.asked_dtype, self.given_out)
+        return Problem, (self.steps, self.operands, self.result, self.asked_dtype, self.given_out, self.precision)
 
     def __str__(self) -> str:
         return problem_text(self)

@@ -48,7 +48,7 @@ def comparison(call: Arguments, given: np.dtype) -> tuple[np.dtype, np.dtype]:
     if given.kind in "iu" and given != dtypes.U64 and len(kinds) < len(call.tensors):
         given = dtypes.I64  # NumPy compares with a Python integer that the tensor's own type could not hold.
     elif set(kinds) == {"i", "u"} and given == dtypes.F64:
-        given = np.dtype(np.longdouble)  # int64 with uint64, which NumPy compares exactly.
+        given = dtypes.WHOLE  # int64 with uint64, which NumPy compares exactly.
     elif call.previous and dtypes.is_float(given):
         given = dtypes.promote((given, *(tensor.dtype for tensor in call.tensors.values() if not tensor.scalar)))
     return given, dtypes.BOOL if call.dtype is None else call.dtype
@@ -91,11 +91,13 @@ def elementwise(
         return Outcome(shape, compute, dtype, like, _gelu_attrs(call) if call.attrs else (), exact)
 
     attrs = tuple(key for key in defaults if key not in names)
-    return define(Op(name, "elementwise", names, attrs, rule, defaults, True, names, checks))
+    return define(Op(name, "elementwise", names, attrs, rule, defaults, True, names, checks, typing is comparison))
 
 
 def whole_powers(step: Step, operands: Sequence[TensorDesc]) -> Mapping[str, ValueCheck]:
     def check(exponent: Any) -> None:
+        # A narrower `dtype=` can make a negative number of a large one.
+        exponent = exponent.astype(step.compute, copy=False) if isinstance(exponent, np.ndarray) else exponent
         if np.any(np.less(exponent, 0)):
             raise ValueError(
                 f"pow: b holds {np.min(exponent)}, but integers take no negative power; pass a float dtype="

@@ -10,6 +10,7 @@ from dispatch import registry
 from dispatch.calls import Describing, call
 from dispatch.core import dtypes
 from dispatch.core.desc import LAYOUTS, MAX_RANK, Shape, TensorDesc, checked_axis, integers, reshaped_strides
+from dispatch.core.dlpack import exportable
 from dispatch.core.errors import IndexOutOfRange
 from dispatch.core.problem import Step
 from dispatch.definition import Arguments, Op, Outcome, ValueCheck, define
@@ -71,6 +72,8 @@ def _astype(args: Arguments) -> Outcome:
 
 def _concatenate(args: Arguments) -> Outcome:
     first = args.tensors["tensors[0]"]
+    if args.attrs["axis"] is None:
+        return _moved(args, (sum(tensor.size for tensor in args.tensors.values()),), None, ("axis", None))
     axis = checked_axis(args.attrs["axis"], first.ndim, "concatenate: axis")
     before, after = first.shape[:axis], first.shape[axis + 1 :]
     for name, tensor in args.tensors.items():
@@ -86,22 +89,25 @@ def _concatenate(args: Arguments) -> Outcome:
 
 def _take(args: Arguments) -> Outcome:
     x, indices = args.tensors["x"], args.tensors["indices"]
-    axis = checked_axis(args.attrs["axis"], x.ndim, "take: axis")
+    axis = None if args.attrs["axis"] is None else checked_axis(args.attrs["axis"], x.ndim, "take: axis")
     if indices.dtype.kind not in "iu":
         raise TypeError(f"take: indices must be integers, got {indices.dtype}")
-    if indices.size and not x.shape[axis]:
+    if indices.size and not (x.size if axis is None else x.shape[axis]):
         raise IndexOutOfRange(f"take: indices point into axis {axis} of x, which is empty (shape {x.shape})")
+    if axis is None:
+        return _moved(args, indices.shape, None, ("axis", None))
     return _moved(args, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x, ("axis", axis))
 
 
 def _check_indices(step: Step, operands: Sequence[TensorDesc]) -> Mapping[str, ValueCheck]:
     axis = step.attr("axis")
-    size = operands[0].shape[axis]
+    size = operands[0].size if axis is None else operands[0].shape[axis]
+    where = f"x of {size} elements" if axis is None else f"axis {axis} of size {size}"
 
     def check(indices: Any) -> None:
         for index in (int(np.min(indices)), int(np.max(indices))) if np.size(indices) else ():
             if not -size <= index < size:
-                raise IndexOutOfRange(f"take: indices hold {index}, out of range for axis {axis} of size {size}")
+                raise IndexOutOfRange(f"take: indices hold {index}, out of range for {where}")
 
     return {"indices": check}
 
@@ -155,7 +161,7 @@ def reshape(
             if (view := _reshaped_view(value, sizes)) is not None:
                 return view
         elif value.flags.c_contiguous or reshaped_strides(value.shape, value.strides, sizes) is not None:
-            return value.reshape(sizes)
+            return exportable(value.reshape(sizes))
     return call(_RESHAPE, (x,), (shape,), post, dtype, out, impl)
 
 
@@ -174,7 +180,7 @@ def transpose(
         return call(_TRANSPOSE, (x,), (axes,), post, dtype, out, impl)
     order = _permutation(value.ndim, axes)
     if not isinstance(value, Tensor):
-        return value.transpose(order)
+        return exportable(value.transpose(order))
     shape, strides = (tuple([sizes[axis] for axis in order]) for sizes in (value.shape, value.desc.strides))
     return value.view_as(value.desc._replace(shape=shape, strides=strides))
 
@@ -208,14 +214,14 @@ def astype(x: Operand, dtype: Any, *, post: Post = None, out: Any = None, impl: 
 
 def concatenate(
     tensors: Sequence[Operand],
-    axis: int = 0,
+    axis: int | None = 0,
     *,
     post: Post = None,
     dtype: Any = None,
     out: Any = None,
     impl: str | None = None,
 ) -> Any:
-    """Join tensors along an existing axis."""
+    """Join tensors along an existing axis, or with None all their elements in logical order."""
     if not isinstance(tensors, list | tuple | np.ndarray | Tensor) or isinstance(tensors, TensorDesc):
         raise TypeError(f"concatenate: tensors must be a list or tuple, got {type(tensors).__name__}")
     if not len(tensors):
@@ -226,14 +232,14 @@ def concatenate(
 def take(
     x: Operand,
     indices: Operand,
-    axis: int = 0,
+    axis: int | None = 0,
     *,
     post: Post = None,
     dtype: Any = None,
     out: Any = None,
     impl: str | None = None,
 ) -> Any:
-    """The elements at `indices` along `axis`. Negative ones count from the end."""
+    """The elements at `indices` along `axis`, or with None of the flattened `x`. Negative ones count from the end."""
     if type(indices) is list and not indices:
         indices = np.empty(0, np.int64)
     return call(_TAKE, (x, indices), (axis,), post, dtype, out, impl)

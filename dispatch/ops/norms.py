@@ -9,7 +9,7 @@ from dispatch.core.problem import Step
 from dispatch.definition import Arguments, Op, Outcome, ValueCheck, define
 from dispatch.operands import checked_target
 from dispatch.ops import Axes, Operand, Post
-from dispatch.resolve import check_target
+from dispatch.resolve import broadcast, check_target
 
 _DEFAULTS = {"eps": 1e-5, "channel_axis": 1, "axis": -1}
 
@@ -53,7 +53,9 @@ def _over_axes(args: Arguments) -> Outcome:
     x = args.tensors["x"]
     axes = args.axes(x.ndim)
     args.expect(["weight", "bias"], tuple([x.shape[axis] for axis in axes]))
-    args.expect(["residual", "residual_out"], x.shape)
+    args.expect(["residual_out"], x.shape)
+    if (residual := args.tensors.get("residual")) is not None and broadcast(x.shape, residual.shape) != x.shape:
+        raise ValueError(f"{args.op}: residual has shape {residual.shape}, which does not broadcast to {x.shape}")
     outcome = _outcome(args, ("axis", axes))
     if "residual_out" in args.tensors:
         if "residual" not in args.tensors:

@@ -12,19 +12,23 @@ from dispatch.ops import Axes, Operand, Post
 def _reduction(name: str) -> Op:
     def rule(args: Arguments) -> Outcome:
         x = args.tensors["x"]
-        axes, keepdims = args.axes(x.ndim), args.flag("keepdims")
+        axes, keepdims, largest = args.axes(x.ndim), args.flag("keepdims"), 0
         if name in ("mean", "var", "std"):
             compute, dtype = args.float_types(x.dtype)
         elif name in ("sum", "prod"):
             wide = dtypes.U64 if x.dtype.kind == "u" else dtypes.I64
-            compute, dtype = args.types(x.dtype if dtypes.is_float(x.dtype) else wide)
+            compute, dtype = args.types(x.dtype if dtypes.is_float(x.dtype) else wide, from_any_integer=True)
         else:
-            if not math.prod([x.shape[axis] for axis in axes]):
+            if not (length := math.prod([x.shape[axis] for axis in axes])):
                 raise ValueError(f"{name}: x of shape {x.shape} has no elements along axis={args.attrs['axis']}")
-            usual = dtypes.I64 if name.startswith("arg") else x.dtype
+            if name.startswith("arg"):
+                usual, largest = dtypes.I64, length - 1
+            else:
+                usual = x.dtype
+                args.refuse_lossy_dtype(from_any_integer=True)
             compute, dtype = x.dtype, usual if args.dtype is None else args.dtype
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdims or axis not in axes]
-        return Outcome(tuple(shape), compute, dtype, x, (("axis", axes), ("keepdims", keepdims)))
+        return Outcome(tuple(shape), compute, dtype, x, (("axis", axes), ("keepdims", keepdims)), largest=largest)
 
     return define(Op(name, "reduction", ("x",), ("axis", "keepdims"), rule, {"axis": None, "keepdims": False}))
 

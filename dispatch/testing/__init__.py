@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 import dispatch
-from dispatch import registry, text
+from dispatch import devices, registry, text
 from dispatch.core import dtypes
+from dispatch.core.desc import HOST
 from dispatch.core.errors import Unimplemented
 from dispatch.core.implementation import Implementation
 from dispatch.core.notation import tensor_text
 from dispatch.definition import OPS, find_op
 from dispatch.heuristics import workloads
-from dispatch.testing import cases, comparing, known
+from dispatch.testing import cases, comparing, known, samples
 
 __all__ = ["check"]
 
@@ -36,7 +37,9 @@ def with_special_values(call: text.Call, seed: int = 0) -> dict[str, Any]:
     """As `cases.filled`, with NaN, infinities and zeros in the first operand, at its ends and elsewhere."""
     arguments, name = cases.filled(call, seed), OPS[call.op].operands[0]
     desc = call.arguments[name]
-    if isinstance(desc, dispatch.TensorDesc) and desc.size and dtypes.is_float(desc.dtype):
+    # What NaN and infinities become as integers is left open.
+    to_integers = call.describe().problem.steps[0].compute.kind in "iu"
+    if isinstance(desc, dispatch.TensorDesc) and desc.size and dtypes.is_float(desc.dtype) and not to_integers:
         values, source = np.array(arguments[name]), random.Random(seed)
         count = 1 if OPS[call.op].family != "elementwise" else 3
         for place, value in zip(
@@ -47,7 +50,19 @@ def with_special_values(call: text.Call, seed: int = 0) -> dict[str, Any]:
     return arguments
 
 
-def _problems(op: str) -> Iterator[str]:
+def _is_valid(problem: str) -> bool:
+    """A drawn problem in another dtype or with no elements may be refused, by an error that names the op."""
+    call = text.parse(problem)
+    try:
+        call.describe()
+    except (ValueError, TypeError) as error:
+        if str(error).startswith(f"{call.op}: "):
+            return False
+        raise
+    return True
+
+
+def _drawn(op: str) -> Iterator[str]:
     source = random.Random(op)
     for size in (1, 7, 60, 500, 3000, 20_000, 150_000):
         yield workloads.for_op(op, source, size)
@@ -62,14 +77,12 @@ def _problems(op: str) -> Iterator[str]:
             yield base.replace(f"{name}={tensor_text(first)}", f"{name}={tensor_text(desc)}", 1)
 
 
-def _supports(call: text.Call, impl: str) -> bool:
-    try:
-        return bool(call.describe(impl).impl)
-    except (Unimplemented, ValueError, TypeError):
-        return False
+def _problems(op: str, device: str, drawn: bool) -> list[str]:
+    others = filter(_is_valid, _drawn(op)) if drawn else ()
+    return [*samples.of(op, device), *(samples.placed(problem, device) for problem in others)]
 
 
-def _run(impl: str, ops: Sequence[str]) -> int:
+def _run(impl: str, ops: Sequence[str], problems: Sequence[str]) -> int:
     passed, failures = 0, []
     for op, case in known.CASES:
         try:
@@ -80,12 +93,16 @@ def _run(impl: str, ops: Sequence[str]) -> int:
             continue
         except AssertionError as error:
             failures.append(f"{case.__name__.replace('_', ' ')}: {error}")
-    for problem in (problem for op in ops for problem in _problems(op)):
-        if _supports(call := text.parse(problem), impl):
-            for fill, note in ((cases.filled, ""), (with_special_values, ", with NaN and infinities")):
-                errors = comparing.compare(call, [impl], fill)
-                failures += [f"{problem}{note}: {error}" for error in errors.values()]
-                passed += not errors
+    for problem in problems:
+        call = text.parse(problem)
+        try:
+            call.describe(impl).create()
+        except Unimplemented:
+            continue
+        for fill, note in ((cases.filled, ""), (with_special_values, ", with NaN and infinities")):
+            errors = comparing.compare(call, [impl], fill)
+            failures += [f"{problem}{note}: {error}" for error in errors.values()]
+            passed += not errors
     if failures:
         raise AssertionError(f"{impl} fails {len(failures)} conformance cases:\n  " + "\n  ".join(failures))
     if not passed:
@@ -93,15 +110,22 @@ def _run(impl: str, ops: Sequence[str]) -> int:
     return passed
 
 
-def check(impl: Implementation | str, ops: Sequence[str] | None = None) -> int:
+def check(
+    impl: Implementation | str, ops: Sequence[str] | None = None, *, device: Any = HOST, drawn: bool = True
+) -> int:
     """Run the conformance cases of `ops` (default: all that it has) on an implementation, registered or not.
+
+    The cases are known faults, each op's fixed samples, and with `drawn` some thirty more problems for each op in all
+    sizes and dtypes. The tensors of the samples and draws live on `device`.
 
     Gives the number of cases that passed, and raises an `AssertionError` that lists those that failed.
     """
     if isinstance(impl, Implementation) and impl is not registry.everything().get(impl.name):
         with registry.register(impl):
-            return check(impl, ops)
+            return check(impl, ops, device=device, drawn=drawn)
     name = impl.name if isinstance(impl, Implementation) else impl
     registry.check_name(name, "check: impl")
     own = {op for other in registry.everything().values() if registry.matches(other.name, [name]) for op in other.ops}
-    return _run(name, sorted(own) if ops is None else [find_op(op).name for op in ops])
+    names = sorted(own) if ops is None else [find_op(op).name for op in ops]
+    place = HOST if device == HOST else devices.find(device).name
+    return _run(name, names, [problem for op in names for problem in _problems(op, place, drawn)])

@@ -20,7 +20,8 @@ _POSITIVE = ("log", "sqrt", "rsqrt", "pow")
 def _values(op: str, name: str, desc: TensorDesc, arguments: dict[str, Any], seed: int) -> np.ndarray:
     random, count = np.random.default_rng(seed), min(desc.size, _DISTINCT)
     if name == "indices":
-        size = arguments["x"].shape[arguments.get("axis", 0)]
+        x, axis = arguments["x"], arguments.get("axis", 0)
+        size = x.size if axis is None else x.shape[axis]
         values: Any = random.integers(-size * (desc.dtype.kind == "i"), max(size, 1), count)
     elif not dtypes.is_float(desc.dtype):
         low = 0 if desc.dtype.kind != "i" or op == "pow" else -9

@@ -8,20 +8,14 @@ import numpy as np
 import dispatch
 from dispatch.core import arrays, dtypes
 from dispatch.core.problem import Problem
+from dispatch.definition import OPS
 from dispatch.tensor import Tensor
 from dispatch.testing import cases
 from dispatch.text import Call
 
 #: Ops for which the sign of a zero result is left open, as it comes from a tie or from a sum.
 ANY_ZERO = ("max", "min", "maximum", "minimum", "relu", "relu6", "clip", "hardsigmoid", "hardswish")
-
-
-def _limits(dtype: np.dtype) -> Any:
-    if issubclass(dtype.type, np.floating):
-        return np.finfo(dtype)
-    import ml_dtypes
-
-    return ml_dtypes.finfo(dtype)
+_PRODUCTS = ("matmul", "conv")
 
 
 def mismatch(got: Any, expected: Any, tolerance: float, scale: Any = None, signed_zeros: bool = False) -> str | None:
@@ -34,7 +28,7 @@ def mismatch(got: Any, expected: Any, tolerance: float, scale: Any = None, signe
     else:
         with np.errstate(all="ignore"):
             a, b = got.astype(np.float64), expected.astype(np.float64)
-            finite, limits = np.isfinite(b), _limits(got.dtype)
+            finite, limits = np.isfinite(b), dtypes.float_limits(got.dtype)
             allowed = tolerance * (np.abs(b[finite]).max(initial=0) if scale is None else scale)
             if tolerance:
                 one_step = float(limits.eps) * np.abs(b) if got.itemsize < 4 else 0
@@ -53,7 +47,7 @@ def tolerance_of(problem: Problem) -> float:
         return 0
     if all(step.compute == dtypes.F64 for step in problem.steps) and problem.result.dtype == dtypes.F64:
         return 1e-12
-    return 1e-4 if problem.steps[0].family in ("matmul", "conv") else 1e-5
+    return 1e-4 if problem.steps[0].family in _PRODUCTS else 1e-5
 
 
 def _scale(problem: Problem, arguments: dict[str, Any], expected: np.ndarray) -> float | None:
@@ -70,6 +64,28 @@ def _scale(problem: Problem, arguments: dict[str, Any], expected: np.ndarray) ->
     return max(float(total.max(initial=0)) / count, largest)
 
 
+def product_scale(call: Call, arguments: dict[str, Any]) -> np.ndarray:
+    """For each output of a product, the norm of its own window or row times that of its filter or column."""
+    names = OPS[call.op].operands
+    first, second = (np.square(np.asarray(arguments[name]).astype(np.float64)) for name in names[:2])
+    if call.op == "matmul":
+        rows = first.sum(-1, keepdims=first.ndim > 1 and second.ndim > 1)
+        return np.sqrt(rows * second.sum(-min(second.ndim, 2), keepdims=first.ndim > 1 and second.ndim > 1))
+    attrs = {name: value for name, value in arguments.items() if name in OPS[call.op].attrs}
+    filters = np.broadcast_to(second.sum((1, 2, 3), keepdims=True), second.shape)
+    return np.sqrt(dispatch.conv2d(first, filters, **attrs, impl="reference"))
+
+
+def _breaks_the_product_rule(call: Call, arguments: dict[str, Any], got: Any, expected: np.ndarray) -> str | None:
+    with np.errstate(all="ignore"):
+        # Adding the bias rounds once more. A window with NaN or an infinity has no norm.
+        scale = np.nan_to_num(product_scale(call, arguments), nan=np.inf) + 2**-23 / 1e-5 * np.abs(
+            expected.astype(float)
+        )
+    error = mismatch(got, expected, 1e-5, scale)
+    return error and f"relative to their own windows or rows, {error}"
+
+
 def _dirty_pad_lanes(result: Any) -> bool:
     if not (isinstance(result, Tensor) and result.desc.blocking):
         return False
@@ -81,18 +97,21 @@ def _dirty_pad_lanes(result: Any) -> bool:
 
 def compare(call: Call, impls: Sequence[str], fill: Any = cases.filled) -> dict[str, str]:
     """Run a problem on each implementation, each time on new tensors from `fill`. Gives what the wrong ones did."""
-    function, problem = getattr(dispatch, call.op), call.describe("reference").problem
+    problem = call.describe("reference").problem
     given = fill(call)
-    expected = np.array(function(**given, impl="reference"))
+    expected = np.array(call.bound(given, "reference")())
     scale, tolerance = _scale(problem, given, expected), tolerance_of(problem)
     signed = all(
         step.family in ("elementwise", "movement", "channel") and step.op not in ANY_ZERO for step in problem.steps
     )
+    is_product = problem.steps[0].family in _PRODUCTS and not problem.post and problem.precision == "strict"
     errors = {}
     for impl in impls:
         arguments = fill(call)
-        result = function(**arguments, impl=impl)
+        result = call.bound(arguments, impl)()
         error = mismatch(result, expected, tolerance, scale, signed and len(problem.steps) == 1)
+        if is_product:
+            error = error or _breaks_the_product_rule(call, given, result, expected)
         if problem.written is not None:
             error = error or mismatch(arguments["residual_out"], given["residual_out"], tolerance)
         if error := error or ("its pad lanes are not zero" if _dirty_pad_lanes(result) else None):

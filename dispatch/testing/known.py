@@ -142,6 +142,71 @@ def remainders(ops: Any) -> None:
     expect(ops.remainder(f32([3e9, 6]), f32([7, -3])), [4, -0.0])
 
 
+@case("remainder")
+def division_inside_is_not_correctly_rounded(ops: Any) -> None:
+    a, b = (grid.ravel()[:-1] for grid in np.meshgrid(f32(range(1, 101)), f32(range(1, 43))))
+    expect(ops.remainder(a * b, b), [0] * a.size)
+
+
+@case("floor_divide")
+def large_quotients(ops: Any) -> None:
+    a, b = f32(range(16_777_215, 16_773_000, -2))[1:], f32(range(1, 8)).repeat(301)
+    expect(ops.floor_divide(a, b), np.floor_divide(a, b))
+
+
+@case("negative")
+def chain_computes_a_negative_exponent(ops: Any) -> None:
+    out = np.full(3, 7, np.int32)
+    try:
+        ops.negative(np.array([-3, 1, -2], np.int32), post=("pow", 2, dispatch.RESULT), out=out)
+    except ValueError:
+        expect(out, [7] * 3, dtype=np.int32)
+        return
+    raise AssertionError("2 to the power of -1 raised no ValueError")
+
+
+def _image_with(pixel: float, elsewhere: float) -> np.ndarray:
+    x = np.full((1, 12, 12, 16), elsewhere, np.float32).transpose(0, 3, 1, 2)
+    x[0, :, 5, 5] = pixel
+    return x
+
+
+def _conv(ops: Any, x: np.ndarray, window: Any, bias: float = 0) -> np.ndarray:
+    """Under strict precision, with the same window for each pair of channels."""
+    weight = dispatch.constant(np.broadcast_to(f32(window), (16, 16, 3, 3)))
+    with dispatch.precision("strict"):
+        return np.asarray(ops.conv2d(x, weight, f32([bias] * 16), padding=1))
+
+
+@case("conv2d")
+def a_value_outside_the_window_spoils_it(ops: Any) -> None:
+    y = _conv(ops, _image_with(1e9, 1), 1 / 144)[0, :, 1:-1, 1:-1]
+    y[:, 3:6, 3:6] = 1
+    expect(y, np.ones(y.shape), 1e-5)
+
+
+@case("conv2d")
+def a_window_of_zeros_is_not_the_bias(ops: Any) -> None:
+    expected = np.full((1, 16, 12, 12), 0.25)
+    expected[..., 4:7, 4:7] += 16
+    expect(_conv(ops, _image_with(1, 0), 1, bias=0.25), expected)
+
+
+@case("conv2d")
+def large_mean_under_a_laplacian(ops: Any) -> None:
+    x = _image_with(30003, 30000)
+    expected = np.zeros((1, 16, 10, 10))
+    expected[..., 3:6, 3:6] = np.array([[0, 48, 0], [48, -192, 48], [0, 48, 0]])
+    expect(_conv(ops, x, [[0, 1, 0], [1, -4, 1], [0, 1, 0]])[..., 1:-1, 1:-1], expected, 1e-5)
+
+
+@case("matmul")
+def equal_terms_drift(ops: Any) -> None:
+    for inner in (4096, 8191):
+        a, b = np.full((3, inner), 0.1, np.float32), np.ones((inner, 3), np.float32)
+        expect(ops.matmul(a, b), np.full((3, 3), inner * float(a[0, 0])), 1e-5)
+
+
 @case("round")
 def ties(ops: Any) -> None:
     expect(ops.round(f32([0.5, 2.5, -0.5, 0.49999997, 8388609])), [0, 2, -0.0, 0, 8388609])

@@ -55,6 +55,8 @@ def takes_blocked(problem: Problem) -> bool:
         return step.family == "pool" and all(
             (d.ndim, d.channel_axis) == (4, step.attr("channel_axis")) for d in blocked
         )
+    if step.op in ("take", "concatenate") and step.attr("axis") is None:
+        return False
     if step.op == "take":
         return not x.blocking or x.channel_axis != step.attr("axis")
     if step.op == "concatenate":

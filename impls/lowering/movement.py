@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dispatch.core.desc import Shape, contiguous, reshaped_strides
+from dispatch.core.desc import Shape, contiguous, dense_strides, reshaped_strides
 from dispatch.core.dtypes import I64
 from dispatch.impls.expr import cast, checked, select
 from dispatch.impls.formulas import BAD_INDEX
@@ -36,6 +36,14 @@ def plain_copy_program(source: np.dtype, target: np.dtype) -> Program:
     return program
 
 
+def _through_logical_order(plan: Plan, shape: Shape) -> View:
+    """A copy of operand 0, in another shape."""
+    x = plan.problem.operands[0]
+    staging = plan.scratch(x.shape, x.dtype)
+    plan.launch(plain_copy_program(x.dtype, x.dtype), x.shape, {"source": plan.operand(0), "target": staging})
+    return staging._replace(strides=view_of(0, contiguous(shape, x.dtype)).strides)
+
+
 def reshape(plan: Plan) -> None:
     x, shape = plan.problem.operands[0], plan.problem.result.shape
     program, views = copy_program(plan.signature), step_views(plan, 1)
@@ -45,10 +53,8 @@ def reshape(plan: Plan) -> None:
         if len(backwards) == len(views):
             plan.launch(program, x.shape, backwards | {0: plan.operand(0)})
             return
-        # The two sides share no set of axes, so the elements pass through logical order.
-        staging = plan.scratch(x.shape, x.dtype)
-        plan.launch(plain_copy_program(x.dtype, x.dtype), x.shape, {"source": plan.operand(0), "target": staging})
-        source = staging._replace(strides=view_of(0, contiguous(shape, x.dtype)).strides)
+        # The two sides share no set of axes.
+        source = _through_logical_order(plan, shape)
     plan.launch(program, shape, views | {0: source})
 
 
@@ -60,12 +66,23 @@ def transpose(plan: Plan) -> None:
 
 def concatenate(plan: Plan) -> None:
     axis, start, views = plan.step.attr("axis"), 0, step_views(plan, 1)
+    # Parts of one dtype share a program, whose slot has the name of the first.
+    programs: dict[np.dtype, tuple[int, Program]] = {}
     for _, index in plan.step.args:
-        shape = plan.problem.operands[index].shape
-        if shape[axis]:
-            shifted = {name: view.starting_at(axis, start) for name, view in views.items()}
-            plan.launch(copy_program(plan.signature, index), shape, shifted | {index: plan.operand(index)})
-            start += shape[axis]
+        part = plan.problem.operands[index]
+        if not part.size:
+            continue
+        if part.dtype not in programs:
+            programs[part.dtype] = index, copy_program(plan.signature, index)
+        shifted = {name: view.starting_at(axis or 0, start) for name, view in views.items()}
+        if axis is None:
+            order = range(part.ndim)
+            shifted = {
+                n: v._replace(strides=dense_strides(part.shape, order, v.strides[0])) for n, v in shifted.items()
+            }
+        slot, program = programs[part.dtype]
+        plan.launch(program, part.shape, shifted | {slot: plan.operand(index)})
+        start += part.size if axis is None else part.shape[axis]
 
 
 @memoised
@@ -82,6 +99,9 @@ def _take_program(signature: Signature) -> Program:
 def take(plan: Plan) -> None:
     (x, indices), shape = plan.problem.operands[:2], plan.problem.result.shape
     axis, rank, source = plan.step.attr("axis"), len(shape), plan.operand(0)
+    size = x.size if axis is None else x.shape[axis]
+    if axis is None:
+        axis, source = 0, _reshaped(source, x.shape, (size,)) or _through_logical_order(plan, (size,))
     others = source._replace(
         strides=source.strides[:axis] + (0,) * indices.ndim + source.strides[axis + 1 :],
         axis=source.axis + (indices.ndim - 1) * (source.axis > axis),
@@ -89,7 +109,7 @@ def take(plan: Plan) -> None:
     views = {
         0: others,
         1: plan.operand(1).placed(range(axis, axis + indices.ndim), rank),
-        "size": constant_view(x.shape[axis], rank),
+        "size": constant_view(size, rank),
         "stride": constant_view(source.strides[axis], rank),
     }
     plan.launch(_take_program(plan.signature), shape, step_views(plan, 1) | views)

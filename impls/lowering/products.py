@@ -20,6 +20,10 @@ from dispatch.impls.lowering.reductions import fold_pieces
 from dispatch.impls.lowering.views import NO_MEMORY, View, constant_view, nests
 from dispatch.impls.program import Program
 
+#: The products that a matrix tile adds to one register, before it adds that to the sum so far and starts again. Each
+#: addition may lose 2**-24 of the total, and with equal terms they all err the same way: 8,192 in turn lose 1e-4.
+TERMS_IN_TURN = 128
+
 
 class Contraction(NamedTuple):
     shape: Shape

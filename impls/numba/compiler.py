@@ -1,7 +1,6 @@
 """Compiling a Python function of integers with numba, and the means to call LLVM's builder from inside one."""
 
 import inspect
-import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -13,6 +12,7 @@ from numba.core import compiler, registry
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
+from dispatch.core.quiet import ignoring
 from dispatch.impls.numba.native import ENTRY
 
 WORD = ir.IntType(64)
@@ -82,8 +82,7 @@ def library_of(function: Callable[..., Any]) -> Any:
     flags.nrt, flags.error_model = False, "numpy"
     context = registry.cpu_target.target_context
     args = (types.int64,) * len(inspect.signature(function).parameters)
-    with global_compiler_lock, warnings.catch_warnings():
-        warnings.simplefilter("ignore", numba.NumbaPedanticWarning)
+    with global_compiler_lock, ignoring(numba.NumbaPedanticWarning):
         library = context.codegen().create_library(function.__name__)
         library.enable_object_caching()
         typing = registry.cpu_target.typing_context

@@ -51,6 +51,19 @@ replace = hook(
 )
 
 
+def _mode_hook(instruction: str, function: str) -> Any:
+    """Each thread has its own rounding and flushing of subnormals. On x86, `fenv.h` would also move the x87's state."""
+
+    def emit(builder: ir.IRBuilder, address: ir.Value) -> None:
+        name = f"llvm.x86.sse.{instruction}" if "x86_64" in features() else function
+        declared(builder, name, ir.VoidType(), builder.inttoptr(address, ir.IntType(8).as_pointer()))
+
+    return hook(emit)
+
+
+save_mode, set_mode = _mode_hook("stmxcsr", "fegetenv"), _mode_hook("ldmxcsr", "fesetenv")
+
+
 def _c_function(name: str, arguments: int) -> Any:
     """One of Python's own, with words for its arguments and result."""
     emits = (
@@ -100,10 +113,13 @@ def take_tasks(pool: int, me: int) -> None:
             turn += 1
 
 
-def work(pool: int, me: int) -> int:
-    mine, spins = line_of(pool, me), 0
+def work(mine: int) -> int:
+    """A worker's life. `mine` is its line of the pool."""
+    me, spins = load(mine, layout.NUMBER), 0
+    pool = mine - line_of(0, me)
     while me:
         if load(mine, STATE) == OFFERED and replace(mine, STATE, OFFERED, RUNNING):
+            set_mode(pool + 8 * layout.JOB_MODE)
             take_tasks(pool, me)
             store(mine, STATE, IDLE)
             spins = 0
@@ -155,6 +171,7 @@ def call(owner: int, args: int, count: int) -> int:
             store(pool, layout.JOB_POINTERS, pointers)
             store(pool, layout.JOB_WORKSPACE, workspace)
             store(pool, layout.JOB_WORKSPACE_BYTES, load(plan, layout.WORKSPACE_BYTES))
+            save_mode(pool + 8 * layout.JOB_MODE)
             present = load(pool, WORKERS) + 1
             share_out(pool, launch, threads if threads < present else present)
             store(pool, BUSY, 0)

@@ -13,29 +13,30 @@ from dispatch.core.problem import Problem
 from dispatch.impls.lowering import products
 from dispatch.impls.lowering.elementwise import zero_program
 from dispatch.impls.lowering.movement import plain_copy_program
-from dispatch.impls.lowering.plan import Launch, Plan
+from dispatch.impls.lowering.plan import Plan
 from dispatch.impls.lowering.views import View
 from dispatch.impls.numba import arrange, blocking, native, threads
-from dispatch.impls.numba.blocking import Axes, Tiling
+from dispatch.impls.numba.blocking import Axes, Registers, Tiling
 from dispatch.impls.numba.streaming import Load, Threaded, job_of, load_of
 
 NHWC = (0, 2, 3, 1)
 
 
 class Recipe(NamedTuple):
-    """Two native calls: one packs operand 1, only once for a constant; the other takes that as a last tensor."""
+    """Two native calls: one packs operand 1, only once for a constant; the other takes that as a further tensor."""
 
     packing: Plan
     packed_size: int
-    steps: Sequence[Launch | Tiling]
-    scratch_bytes: int
+    #: The launches before the product, and how the product itself is divided.
+    plan: Plan
+    product: Any
 
 
-def copy_padded(plan: Plan, image: View, shape: Shape, target: View, padded: Shape, before: Shape) -> None:
+def _copy_padded(plan: Plan, image: View, shape: Shape, target: View, padded: Shape, before: Shape) -> None:
     """Copy images, over (batch, channels, height, width), into larger ones whose borders are zero."""
     dtype = dtypes.carrier(plan.step.compute)
     top, left = before
-    height, width = min(shape[2], padded[2] - top), min(shape[3], padded[3] - left)
+    height, width = shape[2:]
     borders = [
         (0, top, 0, padded[3]),
         (top + height, padded[2], 0, padded[3]),
@@ -63,14 +64,19 @@ def _with_readable_rows(plan: Plan) -> products.Contraction:
         copy = plan.scratch(x.shape, dtype)
         plan.launch(plain_copy_program(x.dtype, dtype), x.shape, {"source": plan.operand(0), "target": copy})
         return products.of_matmul(plan, copy)
-    shape, padding = products.in_nchw(plan, x.shape), plan.step.attr("padding")
-    image = plan.operand(0).placed(products.image_axes(plan), 4)
-    if x.dtype == dtype and not any(padding) and image.strides[1] in (0, 1):
-        return products.of_conv(plan)
+    return products.of_conv(plan, readable_image(plan, plan.step.attr("padding")))
+
+
+def readable_image(plan: Plan, padding: Shape) -> View:
+    """Operand 0 over (batch, channels, height, width): in the working type, with channels last, and padded."""
+    x, dtype = plan.problem.operands[0], dtypes.carrier(plan.step.compute)
+    shape, image = products.in_nchw(plan, x.shape), plan.operand(0).placed(products.image_axes(plan), 4)
+    if x.dtype == dtype and not any(padding) and (image.strides[1] == 1 or shape[1] == 1):
+        return image
     padded = (*shape[:2], shape[2] + 2 * padding[0], shape[3] + 2 * padding[1])
     copy = plan.scratch(padded, dtype, NHWC)
-    copy_padded(plan, image, shape, copy, padded, padding)
-    return products.of_conv(plan, copy)
+    _copy_padded(plan, image, shape, copy, padded, padding)
+    return copy
 
 
 def zero_last_panel(packing: Plan, shape: Shape, target: View, dtype: np.dtype) -> None:
@@ -100,50 +106,55 @@ def direct_recipe(problem: Problem, thread_count: int) -> Recipe:
     plan, views, axes, packing = problem.memo["tile axes"]
     dtype, block_buffer = dtypes.carrier(plan.step.compute), len(problem.operands) + 3
     tiled = blocking.tiling(axes, views, products.epilogue(plan.signature), dtype, thread_count, block_buffer)
-    return Recipe(packing[0], packing[1], [*plan.launches, tiled], plan.scratch_bytes)
+    return Recipe(packing[0], packing[1], plan, tiled)
+
+
+def sums_amounts(tiles: float, inner: int, registers: Registers) -> dict[str, float]:
+    """The work of so many register tiles."""
+    return {
+        "vector products": tiles * inner * registers.rows * registers.vectors,
+        "tile loads": tiles * inner * (registers.rows + registers.vectors),
+        "tiles": tiles * math.ceil(inner / products.TERMS_IN_TURN),
+    }
 
 
 def _tile_load(tiled: Tiling) -> Load:
     (batches, rows, columns, inner), registers, size = tiled.sizes, tiled.registers, tiled.dtype.itemsize
-    tiles = batches * -(-rows // registers.rows) * -(-columns // registers.width)
-    epilogue = load_of(tiled.epilogue)
+    amounts = sums_amounts(batches * -(-rows // registers.rows) * -(-columns // registers.width), inner, registers)
     edges = batches * inner * size * (rows * -(-columns // tiled.wide) + columns * -(-rows // tiled.tall))
-    amounts = {
-        "vector products": tiles * inner * registers.rows * registers.vectors,
-        "tile loads": tiles * inner * (registers.rows + registers.vectors),
-        "tiles": tiles * math.ceil(inner / blocking.stretch_of(tiled)),
-        "bytes of block edges": edges,
-    }
     footprint = batches * size * (inner * columns + rows * columns + rows * tiled.axes.inner[-1].size)
-    return Load(tiled.tasks, footprint, epilogue.amounts | amounts)
+    return Load(tiled.tasks, footprint, load_of(tiled.epilogue).amounts | amounts | {"bytes of block edges": edges})
 
 
-def recipe_loads(recipe: Recipe, problem: Problem) -> list[Load]:
-    steps = [*(() if problem.operands[1].constant else recipe.packing.launches), *recipe.steps]
-    return [_tile_load(step) if isinstance(step, Tiling) else load_of(arrange.arrange(step)) for step in steps]
+def _tile() -> Any:
+    from dispatch.impls.numba import tile
+
+    return tile
+
+
+def block_kernels(dtype: np.dtype, registers: Registers, inner: int) -> tuple[int, int]:
+    """The two that tile.fill_block calls: the sums, and for a long inner axis the carry."""
+    sums = native.address(f"sums {dtype} {tuple(registers)}", lambda: _tile().sums_kernel(dtype, registers))
+    if inner <= blocking.TERMS_IN_BLOCK:
+        return sums, 0
+    return sums, native.address(
+        f"carry {dtype} {registers.lanes}", lambda: _tile().carry_kernel(dtype, registers.lanes)
+    )
 
 
 def _tile_job(tiled: Tiling, arguments: int) -> threads.Job:
-    def define(name: str) -> Callable[..., int]:
-        from dispatch.impls.numba import tile
-
-        return tile.run_tasks if name == "tasks" else tile.sums_kernel(tiled.dtype, tiled.registers)
-
     epilogue = job_of(tiled.epilogue, arguments)
-    sums = native.address(f"sums {tiled.dtype} {tuple(tiled.registers)}", lambda: define("sums"))
-    table, workspace = blocking.table(tiled, (sums, epilogue.kernel), epilogue.table, arguments - 1, arguments)
-    return threads.Job(native.address("tile tasks", lambda: define("tasks")), tiled.tasks, table, workspace)
+    kernels = (*block_kernels(tiled.dtype, tiled.registers, tiled.sizes[3]), epilogue.kernel)
+    table, workspace = blocking.table(tiled, kernels, epilogue.table, arguments - 1, arguments)
+    return threads.Job(native.address("tile tasks", lambda: _tile().run_tasks), tiled.tasks, table, workspace)
 
 
 def bind_recipe(
-    recipe: Recipe, problem: Problem, thread_count: int, name: str
+    recipe: Recipe, product: threads.Job, arguments: int, thread_count: int, name: str
 ) -> tuple[Callable[[np.ndarray], np.ndarray], Kernel]:
-    """The function that gives operand 1 packed, and the kernel that takes that after the problem's own tensors."""
-    arguments, dtype = len(problem.operands) + 2, dtypes.carrier(problem.steps[0].compute)
-    jobs = [
-        _tile_job(step, arguments) if isinstance(step, Tiling) else job_of(arrange.arrange(step), arguments)
-        for step in recipe.steps
-    ]
+    """The function that gives operand 1 packed, and the kernel, which takes that after the problem's own tensors."""
+    problem, dtype = recipe.plan.problem, dtypes.carrier(recipe.plan.step.compute)
+    jobs = [job_of(arrange.arrange(launch), arguments) for launch in recipe.plan.launches]
     packing_jobs = [job_of(arrange.arrange(launch), 2) for launch in recipe.packing.launches]
     fill = threads.bind(packing_jobs, 2, recipe.packing.scratch_bytes, thread_count, True)
     allocate = arrays.allocator(contiguous((recipe.packed_size,), dtype))
@@ -154,13 +165,14 @@ def bind_recipe(
         fill(b, packed)
         return packed
 
-    run = threads.bind(jobs, arguments, recipe.scratch_bytes, thread_count, True)
+    run = threads.bind([*jobs, product], arguments, recipe.plan.scratch_bytes, thread_count, True)
     return (arrays.form_keeper(form, pack) if problem.operands[1].constant else pack), run
 
 
 class Tiled(Threaded):
     ops = frozenset({"matmul", "conv2d"})
     algorithm = "tiled-"
+    revision = 2
 
     def declines(self, problem: Problem) -> str | None:
         return products.unsupported_by_tiles(problem)
@@ -168,11 +180,18 @@ class Tiled(Threaded):
     def recipe(self, problem: Problem) -> Recipe:
         return direct_recipe(problem, self.threads)
 
+    def product_load(self, product: Any) -> Load:
+        return _tile_load(product)
+
     def loads(self, problem: Problem) -> Sequence[Load]:
         if self.name not in problem.memo:
-            problem.memo[self.name] = recipe_loads(self.recipe(problem), problem)
+            recipe = self.recipe(problem)
+            launches = [*(() if problem.operands[1].constant else recipe.packing.launches), *recipe.plan.launches]
+            before = [load_of(arrange.arrange(launch)) for launch in launches]
+            problem.memo[self.name] = [*before, self.product_load(recipe.product)]
         return problem.memo[self.name]
 
     def build(self, problem: Problem) -> Kernel:
-        pack, run = bind_recipe(direct_recipe(problem, self.threads), problem, self.threads, "panels")
+        recipe, arguments = direct_recipe(problem, self.threads), len(problem.operands) + 2
+        pack, run = bind_recipe(recipe, _tile_job(recipe.product, arguments), arguments, self.threads, "panels")
         return lambda *tensors: run(*tensors, pack(tensors[1]))

@@ -259,6 +259,8 @@ def _columns(emitter: ColumnEmitter) -> Any:
 
 
 def kernel(program: Program, variant: Variant) -> Callable[..., int]:
+    if len(program.stages) > 2:
+        raise ValueError(f"the program has {len(program.stages)} stages, and the CPU's loop nests have room for 2")
     emitter: Emitter
     if variant.columns:
         run_task = _columns(emitter := ColumnEmitter(program, variant))

@@ -6,9 +6,7 @@ too and takes over whatever no worker has started, so a busy, asleep or missing 
 """
 
 import ctypes
-import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -19,7 +17,7 @@ from dispatch.core.desc import contiguous
 from dispatch.core.dtypes import U8
 from dispatch.core.host import MAX_THREADS
 from dispatch.core.implementation import Kernel
-from dispatch.core.locks import ForkSafeLock, after_fork
+from dispatch.core.locks import after_fork, fork_safe_lock
 from dispatch.impls.numba import native
 
 # The words of a call's plan. Each launch follows as its kernel, tasks, threads, the length of its table, and the table.
@@ -31,10 +29,12 @@ LINE_WORDS = 16
 # The words of its first line, and of the job on its second. Then each thread has a line.
 BUSY, WORKERS = range(2)
 JOB_LAUNCH, JOB_POINTERS, JOB_WORKSPACE, JOB_WORKSPACE_BYTES, JOB_THREADS, JOB_GRAIN = range(LINE_WORDS, LINE_WORDS + 6)
-STATE, ALARM, NEXT_TASK, END_TASK = 0, 1, 8, 9
+#: Four words for the caller's floating-point mode.
+JOB_MODE = LINE_WORDS + 6
+STATE, ALARM, NUMBER, NEXT_TASK, END_TASK = 0, 1, 2, 8, 9
 
 _FASTCALL = 0x80
-_lock = ForkSafeLock()
+_lock = fork_safe_lock()
 
 
 class Job(NamedTuple):
@@ -76,15 +76,20 @@ def _launcher(name: str) -> int:
 
 
 def _start_workers(count: int) -> None:
-    work = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)(_launcher("work"))
-    with _lock, suppress(RuntimeError):  # The system allows no more threads.
+    """As threads of the system that know nothing of Python: under gevent a `threading.Thread` is a greenlet."""
+    work = _launcher("work")
+    start = _python_api("PyThread_start_new_thread", ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)
+    with _lock:
         while _pool[WORKERS] < count:
             number = _pool[WORKERS] + 1
-            alarm = _python_api("PyThread_allocate_lock", ctypes.c_void_p)()
+            line, alarm = (2 + number) * LINE_WORDS, _python_api("PyThread_allocate_lock", ctypes.c_void_p)()
             _python_api("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(alarm, 0)
-            _pool[(2 + number) * LINE_WORDS + ALARM] = alarm
-            threading.Thread(target=work, args=(_pool_address, number), name=f"dispatch-{number}", daemon=True).start()
+            _pool[line + ALARM], _pool[line + NUMBER] = alarm, number
+            # Counted first, so that Ctrl-C cannot lead to two workers with one number. A missing one only costs time.
             _pool[WORKERS] = number
+            if start(work, _pool_address + 8 * line) == -1:  # The system allows no more threads.
+                _pool[WORKERS] = number - 1
+                return
 
 
 @cache

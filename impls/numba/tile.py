@@ -10,12 +10,14 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
+from dispatch.impls.expr import finite_or_zero
+from dispatch.impls.lowering.products import TERMS_IN_TURN
 from dispatch.impls.numba import blocking as at
 from dispatch.impls.numba.blocking import Registers
 from dispatch.impls.numba.compiler import WORD, declared, hook, inline
 from dispatch.impls.numba.memory import advanced, prefetch, read, write
 from dispatch.impls.numba.skeletons import entry, lesser, quotient, run_kernel
-from dispatch.impls.numba.vectors import element_type, mangled, tile
+from dispatch.impls.numba.vectors import Evaluator, element_type, mangled, tile
 
 #: Steps between two prefetches, which is also how far the loop is unrolled.
 STEPS = 4
@@ -92,23 +94,53 @@ def sums_kernel(dtype: np.dtype, registers: Registers) -> Callable[..., int]:
     def run(table: int, starts: int, first_panel: int, first_corner: int, state: int) -> int:
         column = 0
         while column < entry(state, at.PANELS):
-            clear()
             panel = first_panel + column * entry(table, at.INNER) * step_bytes
             segment, k, left = entry(state, at.SEGMENT), entry(state, at.SEGMENT_START), entry(state, at.STRETCH)
-            ahead, pace = panel + entry(state, at.AHEAD), entry(state, at.PACE)
+            ahead, pace, adds = panel + entry(state, at.AHEAD), entry(state, at.PACE), entry(state, at.ADDS)
             while left > 0:
-                aim(starts, entry(table + entry(table, at.SEGMENTS), segment))
-                end = lesser(entry(table, at.RUN), k + left)
-                left -= end - k
-                while k + STEPS <= end:
-                    steps(k, panel, ahead)
-                    k, panel, ahead = k + STEPS, panel + STEPS * step_bytes, ahead + pace
-                while k < end:
-                    step(k, panel)
-                    k, panel = k + 1, panel + step_bytes
-                segment, k = segment + 1, 0
-            spill(first_corner + column * step_bytes, entry(table, at.PITCH) * size, entry(state, at.ADDS))
+                clear()
+                later = left - lesser(left, TERMS_IN_TURN)
+                while left > later:
+                    aim(starts, entry(table + entry(table, at.SEGMENTS), segment))
+                    end = lesser(entry(table, at.RUN), k + left - later)
+                    left -= end - k
+                    while k + STEPS <= end:
+                        steps(k, panel, ahead)
+                        k, panel, ahead = k + STEPS, panel + STEPS * step_bytes, ahead + pace
+                    while k < end:
+                        step(k, panel)
+                        k, panel = k + 1, panel + step_bytes
+                    if k == entry(table, at.RUN):
+                        segment, k = segment + 1, 0
+                spill(first_corner + column * step_bytes, entry(table, at.PITCH) * size, adds)
+                adds = 1
             column += 1
+        return 0
+
+    return run
+
+
+def carry_kernel(dtype: np.dtype, lanes: int) -> Callable[..., int]:
+    """Adds a row of a block to its totals, and leaves the rounding error in the block: Kahan's summation.
+
+    The first call for a row sets its totals, and the last leaves the whole sums in the block.
+    """
+    kind, nbytes = ir.VectorType(element_type(dtype), lanes), lanes * dtype.itemsize
+
+    @hook
+    def carry(builder: ir.IRBuilder, block: ir.Value, totals: ir.Value, first: ir.Value, last: ir.Value) -> None:
+        is_first, is_last = (builder.icmp_signed("!=", flag, WORD(0)) for flag in (first, last))
+        part = read(builder, block, kind)
+        before = builder.select(is_first, ir.Constant(kind, None), read(builder, totals, kind))
+        total = builder.fadd(before, part)
+        # An infinite sum has no error to carry.
+        lost = Evaluator(builder, lanes).of(finite_or_zero, dtype, builder.fadd(builder.fsub(before, total), part))
+        write(builder, totals, total)
+        write(builder, block, builder.select(is_last, total, lost))
+
+    def run(block: int, totals: int, row_bytes: int, first: int, last: int) -> int:
+        for offset in range(0, row_bytes, nbytes):
+            carry(block + offset, totals + offset, first, last)
         return 0
 
     return run
@@ -129,7 +161,7 @@ def fill_block(table: int, state: int, starts: int, b: int, block: int, result: 
     """A tile's rows of A stay in the L1 cache across the panels, and a stretch of the panels in L2 across the rows."""
     inner, run_length, height = entry(table, at.INNER), entry(table, at.RUN), entry(table, at.HEIGHT)
     step_bytes, row_bytes = entry(table, at.STEP_BYTES), entry(table, at.PITCH) * entry(table, at.ITEMSIZE)
-    tiles, k = quotient(rows + height - 1, height), 0
+    tiles, k, carried = quotient(rows + height - 1, height), 0, 0
     poke(state, at.PANELS, panels)
     while k < inner:
         stretch, segment = lesser(entry(table, at.MOST_STRETCH), inner - k), quotient(k, run_length)
@@ -151,6 +183,11 @@ def fill_block(table: int, state: int, starts: int, b: int, block: int, result: 
             own = starts + 8 * row * height
             run_kernel(entry(table, at.SUMS), table, own, b + k * step_bytes, block + row * height * row_bytes, state)
         k += stretch
+        if inner > at.TERMS_IN_BLOCK and (k == inner or k - carried + stretch > at.TERMS_IN_BLOCK):
+            for start in range(block, block + tiles * height * row_bytes, row_bytes):
+                totals = start + entry(table, at.TOTALS)
+                run_kernel(entry(table, at.CARRY), start, totals, panels * step_bytes, carried == 0, k == inner)
+            carried = k
 
 
 def run_tasks(table: int, pointers: int, workspace: int, first: int, last: int) -> int:

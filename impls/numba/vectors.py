@@ -116,7 +116,12 @@ def _rarely(evaluators: Sequence["Evaluator"], condition: Expr, slow: Expr, usua
 class Evaluator:
     """Emits each node once, `lanes` wide. `leaf` gives the value of a node that is not computed here, or None."""
 
-    def __init__(self, builder: ir.IRBuilder, lanes: int, leaf: Callable[["Evaluator", Expr], ir.Value | None]) -> None:
+    def __init__(
+        self,
+        builder: ir.IRBuilder,
+        lanes: int,
+        leaf: Callable[["Evaluator", Expr], ir.Value | None] = lambda evaluate, node: None,
+    ) -> None:
         self.builder, self.lanes, self.leaf = builder, lanes, leaf
         self.values: dict[Expr, ir.Value] = {}
         #: The mask of the lanes that exist, if perhaps not all do.

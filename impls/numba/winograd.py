@@ -1,39 +1,51 @@
-"""3x3 convolutions by Winograd's minimal filtering: 4 or 2.25 times fewer multiplications.
+"""3x3 convolutions by Winograd's minimal filtering: 2.25 or 4 times fewer multiplications.
 
-Tiles of the image and the weights are transformed by maps, multiplied by a batch of matrix products, and transformed
-back. That would smear a NaN or an infinity over a whole tile, and its sums can overflow sooner, so each call first
-looks at the largest magnitudes and takes the direct product where they are not safely finite.
+Patches of the image and the weights are transformed, multiplied by a batch of matrix products, and transformed back.
+winograd_tasks.py runs what is laid out here.
+
+With 2x2 outputs to a patch, each is made of its own window alone. With 4x4, the rest of the patch only cancels out, and
+leaves its rounding errors, so that form needs precision "fast". In both, an infinity turns into NaN and sums overflow
+sooner. So a call in which any output is not finite is done again as a direct product.
 """
 
-import math
 from collections.abc import Callable, Sequence
-from functools import cache, reduce
-from typing import Any
+from functools import cache, lru_cache, reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dispatch.core import arrays, dtypes, host
+from dispatch.core import dtypes, host
 from dispatch.core.dtypes import F32
 from dispatch.core.implementation import Kernel, Terms
 from dispatch.core.problem import Problem
-from dispatch.impls.expr import Expr, bitcast, bits, cast, mad
+from dispatch.impls.expr import Expr, mad
 from dispatch.impls.lowering import products
 from dispatch.impls.lowering.movement import plain_copy_program
-from dispatch.impls.lowering.plan import Launch, Plan, Views
-from dispatch.impls.lowering.reductions import fold_pieces
-from dispatch.impls.lowering.views import SCRATCH, View, view_of
-from dispatch.impls.numba import arrange, blocking, matrix, threads
-from dispatch.impls.numba.blocking import Tiling
-from dispatch.impls.numba.matrix import NHWC, Recipe, Tiled
-from dispatch.impls.numba.streaming import job_of
+from dispatch.impls.lowering.plan import Plan, Views
+from dispatch.impls.lowering.views import SCRATCH, Axis, Nest, View, constant_view, view_of
+from dispatch.impls.numba import arrange, blocking, matrix, native, threads
+from dispatch.impls.numba.arrange import Arrangement
+from dispatch.impls.numba.blocking import BLOCK_WORDS, Registers
+from dispatch.impls.numba.matrix import Recipe, Tiled
+from dispatch.impls.numba.streaming import Load, job_of, load_of
 from dispatch.impls.program import Program, Tap
 
-#: For each side of an output tile, where the polynomials are evaluated. Points near 1 in size lose the fewest bits.
+# The words of the table after those of blocking.py. Strides and steps are in bytes. ZEROS and MAP_TABLE are offsets
+# into the table, and those from SOURCES on into the workspace.
+(
+    SPREAD, GATHER, MAP, ARGUMENTS, IMAGE_BUFFER, IMAGE_OFFSET, BATCH_STRIDE, ROW_STRIDE, COLUMN_STRIDE,
+    IMAGE_HEIGHT, IMAGE_WIDTH, TOP, LEFT, SIDE, HEIGHT, OUTPUTS, DOWN, ACROSS, STRIP, STRIPS, PARTS, SHARES,
+    GROUPS, GROUP_PANELS, TURNED, SPREAD_PITCH, SPREAD_STEP, SUMS_STEP, LINE_STEP,
+    ZEROS, MAP_TABLE, SOURCES, STARTS, SPREAD_AREA, SUMS_AREA, LINES_AREA, MAP_WORKSPACE, TABLE_WORDS,
+) = range(BLOCK_WORDS, BLOCK_WORDS + 38)  # fmt: skip
+
+#: For each side of a patch's outputs, where the polynomials are evaluated. Points near 1 in size lose the fewest bits.
 POINTS = {2: (0.0, 1.0, -1.0), 4: (0.0, 0.625, -0.625, 1.5, -1.5)}
-#: With both factors below this, no transform or sum of under 2**30 terms can overflow.
-SAFE = 2.0**40
+IMAGE, WEIGHTS, BACK = range(3)
 #: Fewer channels than this leave the products too small to pay for the transforms.
 LEAST_CHANNELS = 8
+#: The output channels that are multiplied and finished together, as a group of whole panels.
+GROUP_COLUMNS = 64
 
 
 @cache
@@ -60,130 +72,170 @@ def _combined(coefficients: Sequence[float], values: Sequence[Expr]) -> Expr:
     )
 
 
-@cache
-def _transform(side: int, which: int) -> Program:
-    program, rows = Program(), matrices(side)[which].tolist()
+def transformed(side: int, which: int, square: Sequence[Expr]) -> list[Expr]:
+    """A square of values, row by row, after one of the three transforms along both of its axes."""
+    rows = matrices(side)[which].tolist()
     count = len(rows[0])
+    half = [[_combined(row, square[column::count]) for column in range(count)] for row in rows]
+    return [_combined(row, line) for line in half for row in rows]
+
+
+@cache
+def _weights_program(side: int) -> Program:
+    program = Program()
     program.slot(Tap("target", 0), F32, "store")
-    values = [[program.load(Tap("source", i * count + j), F32) for i in range(count)] for j in range(count)]
-    half = [[_combined(row, column) for row in rows] for column in values]
-    for i in range(len(rows)):
-        for j, row in enumerate(rows):
-            program.store(Tap("target", i * len(rows) + j), _combined(row, [column[i] for column in half]))
+    for n, value in enumerate(transformed(side, WEIGHTS, [program.load(Tap("source", n), F32) for n in range(9)])):
+        program.store(Tap("target", n), value)
     return program
 
 
-def _launch_transform(plan: Plan, side: int, which: int, shape: tuple[int, ...], source: View, target: View) -> None:
-    """The last two axes of both views are those of a tile."""
-    outputs, inputs = matrices(side)[which].shape
-    views: Views = {}
-    for name, view, count in (("source", source, inputs), ("target", target, outputs)):
-        for i, j in np.ndindex(count, count):
-            views[Tap(name, i * count + j)] = view._replace(
-                offset=view.offset + i * view.strides[-2] + j * view.strides[-1], strides=view.strides[:-2]
-            )
-    plan.launch(_transform(side, which), shape, views)
+class Patches(NamedTuple):
+    """How a convolution divides into tasks.
+
+    A strip is some neighbouring patches in one row of them. A task takes one of `parts` ranges of strips, and one of
+    `shares` ranges of the groups of output channels.
+    """
+
+    side: int
+    image: View
+    #: The image's batch, channels, height and width, and the result's.
+    shape: tuple[int, ...]
+    result: tuple[int, ...]
+    padding: tuple[int, ...]
+    registers: Registers
+    group_panels: int
+    #: The patches of a strip, all strips, and the most patches in a task.
+    strip: int
+    strips: int
+    tall: int
+    parts: int
+    shares: int
+    epilogue: Arrangement
+    turned: bool
+
+    @property
+    def wide(self) -> int:
+        return self.group_panels * self.registers.width
 
 
-def _tiles(image: View, side: int) -> View:
-    """From (batch, channels, height, width) to (batch, tile row, tile column, channels, row, column)."""
-    batch, channel, row, column = image.strides
-    return image._replace(strides=(batch, row * side, column * side, channel, row, column))
+@lru_cache(maxsize=256)
+def _division(
+    lines: int, across: int, inputs: int, groups: int, wide: int, side: int, registers: Registers, threads: int
+) -> tuple[int, int, int, int, int]:
+    """The fields of `Patches` from `strip` to `shares` that let the busiest thread end soonest."""
+    room, points, options = host.facts().l2_bytes, (side + 2) ** 2, []
+    for strip in {blocking.even_parts(across, most, 1) for most in (6, 7, 12, 18, 30)}:
+        strips = lines * -(-across // strip)
+        for parts in {-(-strips // max(most // strip, 1)) for most in (12, 18, 24, 30, 36, 42, 48, 60, 72, 96)}:
+            tall = -(-strips // parts) * strip
+            rows = -(-tall // (height := blocking.for_rows(registers, tall).rows)) * height
+            for shares in {min(1 << power, groups) for power in range(threads.bit_length() + 1)}:
+                columns = -(-groups // shares) * wide
+                own, weights = 4 * points * tall * (inputs + wide), 4 * points * inputs * columns
+                # In cycles: two vector products in each, and what does not stay in L2 arrives at 32 bytes in each.
+                cycles = points * inputs * (rows * columns / 2 + 4 * tall) / registers.lanes + tall / strip * columns
+                cycles += (weights * (own + weights > room * 3 / 4) + own * columns / wide * (own > room / 2)) / 32
+                # Half a task more for threads that do not start or run evenly.
+                turns = -(-parts * shares // threads) + (threads > 1) / 2
+                options.append((turns * cycles, strip, strips, tall, parts, shares))
+    return min(options)[1:]
+
+
+def _packing(problem: Problem, side: int, panel: int, groups: int, group_panels: int) -> tuple[Plan, int]:
+    """The weights in the order of their use: by group, point of the transform, panel, input and column."""
+    packing, weight, points = Plan(problem, arrange.Cpu()), problem.operands[1], (side + 2) ** 2
+    each = group_panels * panel * weight.shape[1]
+    size = groups * each
+    # They are put in panels first, so that the transform reads and writes whole vectors.
+    offset, strides = packing.reserve(4 * 9 * size) // 4, (panel * weight.shape[1], panel, 3 * size, size)
+    panels = View(SCRATCH, offset, strides, panel, 0)
+    packing.launch(
+        plain_copy_program(weight.dtype, F32), weight.shape, {"source": view_of(0, weight), "target": panels}
+    )
+    matrix.zero_last_panel(packing, weight.shape, panels, F32)
+    views: Views = {Tap("source", n): View(SCRATCH, offset + n * size, (each, 1)) for n in range(9)}
+    views |= {Tap("target", n): View(1, n * each, (points * each, 1)) for n in range(points)}
+    packing.launch(_weights_program(side), (groups, each), views)
+    return packing, points * size
 
 
 def recipe(problem: Problem, side: int, thread_count: int) -> Recipe:
-    plan, packing = Plan(problem, arrange.Cpu()), Plan(problem, arrange.Cpu())
-    x, weight = problem.operands[:2]
-    shape, (batch, outputs, height, width) = (
-        products.in_nchw(plan, x.shape),
-        products.in_nchw(plan, problem.result.shape),
+    plan = Plan(problem, arrange.Cpu())
+    shape, result = (products.in_nchw(plan, desc.shape) for desc in (problem.operands[0], problem.result))
+    (batch, outputs, height, width), registers = result, blocking.registers_for(result[1], F32)
+    panels = -(-outputs // registers.width)
+    group_panels = blocking.even_parts(panels, GROUP_COLUMNS // registers.width, 1)
+    groups, wide = -(-panels // group_panels), group_panels * registers.width
+    if ("winograd", side) not in problem.memo:
+        image, views = matrix.readable_image(plan, (0, 0)), products.conv_outputs(plan)
+        packing = _packing(problem, side, registers.width, groups, group_panels)
+        problem.memo["winograd", side] = plan, image, views, packing
+    plan, image, views, packing = problem.memo["winograd", side]
+    lines, across = batch * -(-height // side), -(-width // side)
+    division = _division(lines, across, shape[1], groups, wide, side, registers, thread_count)
+
+    epilogue = products.epilogue(plan.signature)
+    slots = [views.get(slot.name, constant_view(0, 4)) for slot in epilogue.slots]
+    axes = [Axis(result[axis], tuple(view.strides[axis] for view in slots)) for axis in matrix.NHWC]
+    nest, block = Nest(tuple(view.offset for view in slots), axes, []), (division[0] * side, wide)
+    finish = blocking.finishing(epilogue, views, nest, block, F32, len(problem.operands) + 4)
+    registers, padding = blocking.for_rows(registers, division[2]), problem.attrs["padding"]
+    patches = Patches(side, image, shape, result, padding, registers, group_panels, *division, *finish)
+    return Recipe(packing[0], packing[1], plan, patches)
+
+
+def _compiled(name: str, *args: int) -> int:
+    def define() -> Callable[..., int]:
+        from dispatch.impls.numba import winograd_tasks
+
+        return getattr(winograd_tasks, name)(*args) if args else getattr(winograd_tasks, name)
+
+    return native.address(f"winograd {name} {args}", define)
+
+
+def _job(patches: Patches, arguments: int) -> threads.Job:
+    """The last two arguments are the packed weights, and a word that is set if an output is not finite."""
+    side, image, registers, wide = patches.side, patches.image, patches.registers, patches.wide
+    (_, inputs, *sizes), (_, outputs, height, width) = patches.shape, patches.result
+    epilogue, points = job_of(patches.epilogue, arguments), (side + 2) ** 2
+    rows = -(-patches.tall // registers.rows) * registers.rows
+    pitch, spread_pitch = 4 * blocking.pitch_of(wide, F32), 4 * blocking.pitch_of(-(-inputs // 16) * 16, F32)
+    # An odd number of cache lines from point to point, so that the values of one patch fall in different sets.
+    spread_step, sums_step = (64 * (-(-rows * nbytes // 64) | 1) for nbytes in (spread_pitch, pitch))
+    line_step = patches.strip * side * pitch
+
+    kernels = matrix.block_kernels(F32, registers, inputs)
+    words = blocking.block_words(kernels, F32, registers, inputs, inputs, patches.tall, wide)
+    # The zeros that stand for the padding also serve as the offset of the one segment.
+    words += (points * sums_step, 8 * TABLE_WORDS, 0, 0)
+    words += (_compiled("spread_kernel", side, min(registers.lanes, 8) if inputs < 16 else registers.lanes),)
+    words += (_compiled("gather_kernel", side, registers.lanes), epilogue.kernel, arguments)
+    words += (image.buffer if image.buffer >= 0 else arguments, 4 * image.offset)
+    words += (*(4 * image.strides[axis] for axis in (0, 2, 3)), *sizes, *patches.padding, side, height, outputs)
+    words += (-(-height // side), -(-width // side), patches.strip, patches.strips, patches.parts, patches.shares)
+    words += (-(-outputs // wide), patches.group_panels, patches.turned)
+    words += (spread_pitch, spread_step, sums_step, line_step)
+    zeros = [0] * -(-inputs // 2)
+    words += (8 * TABLE_WORDS, 8 * (TABLE_WORDS + len(zeros)))
+    ends = blocking.ends_of(
+        [
+            8 * (blocking.STATE_WORDS + arguments + 2),
+            8 * points,
+            8 * (rows + registers.rows),
+            points * spread_step,
+            points * sums_step * (1 + (inputs > blocking.TERMS_IN_BLOCK)),
+            side * line_step,
+            patches.epilogue.workspace_bytes,
+        ]
     )
-    inputs, n, down, across = shape[1], side + 2, -(-height // side), -(-width // side)
-    # Some images at a time, so that the transformed ones stay in the cache, but enough to reuse the weights.
-    each = down * across * n * n * (inputs + outputs) * 4
-    wanted = max(host.facts().l3_bytes // (4 * each), min(inputs, 192) // (down * across), 1)
-    images = -(-batch // -(-batch // wanted))
-    padded = plan.scratch((images, inputs, down * side + 2, across * side + 2), F32, NHWC)
-    spread, summed = (plan.scratch((images, down, across, n, n, count), F32) for count in (inputs, outputs))
-    result = plan.scratch((images, outputs, down * side, across * side), F32, NHWC)
-    finished, image = products.conv_outputs(plan), plan.operand(0).placed(products.image_axes(plan), 4)
-    copy = _copy_product()
-    factors: Views = {
-        "result": summed.placed((0, 1, 2, 3, 4, 5), 7),
-        0: spread.placed((0, 1, 2, 3, 4, 6), 7),
-        1: View(0, 0, (0, 0, 0, n * inputs * outputs, inputs * outputs, inputs, 1)),
-    }
-    steps: list[Launch | Tiling] = []
-    for first in range(0, batch, images):
-        count = min(images, batch - first)
-        matrix.copy_padded(
-            plan,
-            image.starting_at(0, first),
-            (count, *shape[1:]),
-            padded,
-            (count, inputs, down * side + 2, across * side + 2),
-            problem.attrs["padding"],
-        )
-        _launch_transform(
-            plan, side, 0, (count, down, across, inputs), _tiles(padded, side), spread.placed((0, 1, 2, 4, 5, 3), 6)
-        )
-        axes = blocking.sorted_axes((count, down, across, n, n, outputs, inputs), (6,), factors, copy)
-        steps += (*plan.launches, blocking.tiling(axes, factors, copy, F32, thread_count, len(problem.operands) + 3))
-        plan.launches = []
-        _launch_transform(
-            plan, side, 2, (count, down, across, outputs), summed.placed((0, 1, 2, 4, 5, 3), 6), _tiles(result, side)
-        )
-        views = {name: view.starting_at(0, first) for name, view in finished.items()}
-        plan.launch(products.epilogue(plan.signature), (count, outputs, height, width), views | {"product": result})
-
-    panel = blocking.registers_for(outputs, F32).width
-    size = -(-outputs // panel) * panel * inputs
-    # The weights are turned first, so that the transform reads and writes whole vectors.
-    turned = View(SCRATCH, packing.reserve(4 * 9 * size) // 4, (panel * inputs, panel, 3 * size, size), panel, 0)
-    packing.launch(
-        plain_copy_program(weight.dtype, F32), weight.shape, {"source": view_of(0, weight), "target": turned}
-    )
-    matrix.zero_last_panel(packing, weight.shape, turned, F32)
-    _launch_transform(
-        packing, side, 1, (size,), View(SCRATCH, turned.offset, (1, 3 * size, size)), View(1, 0, (1, n * size, size))
-    )
-    return Recipe(packing, n * n * size, [*steps, *plan.launches], plan.scratch_bytes)
-
-
-@cache
-def _copy_product() -> Program:
-    program = Program()
-    program.slot("result", F32, "store")
-    program.store("result", program.load("product", F32))
-    return program
-
-
-@cache
-def _magnitude_program(dtype: np.dtype) -> Program:
-    """As integers, the bits of magnitudes keep their order, and NaN comes after infinity."""
-    program = Program()
-    program.sweeps = False
-    largest = program.stage().fold("max", bits(abs(cast(program.load(0, dtype), F32))))
-    program.store("largest", bitcast(largest, F32))
-    return program
-
-
-def _safety_check(problem: Problem, index: int, thread_count: int) -> Callable[[np.ndarray], bool]:
-    plan, desc = Plan(problem, arrange.Cpu()), problem.operands[index]
-    pieces, _ = fold_pieces(plan, _magnitude_program(desc.dtype), desc.shape, {0: view_of(0, desc)}, range(4))
-    # The call's second tensor stands where scratch memory would.
-    run = threads.bind([job_of(arrange.arrange(launch), 1) for launch in plan.launches], 2, 0, thread_count, True)
-
-    def is_safe(values: np.ndarray) -> bool:
-        largest = np.empty(pieces[-1], F32)
-        run(values, largest)
-        return bool(largest.max() < SAFE)
-
-    return arrays.form_keeper("is safely finite", is_safe) if desc.constant else is_safe
+    table = [*words, *ends[:-1], *zeros, *epilogue.table]
+    return threads.Job(_compiled("run_tasks"), patches.parts * patches.shares, table, ends[-1])
 
 
 class Winograd(Tiled):
     ops = frozenset({"conv2d"})
+    # The direct product that may follow needs the operands of the post-ops as they were.
+    in_place = False
     side: int
 
     def declines(self, problem: Problem) -> str | None:
@@ -194,40 +246,40 @@ class Winograd(Tiled):
             return f"it takes {LEAST_CHANNELS} or more channels in and out"
         if dtypes.carrier(problem.steps[0].compute) != F32:
             return "it is accurate enough only for float32 and the half types"
+        if self.side > 2 and problem.precision != "fast":
+            return 'a large value spoils outputs whose window lacks it, so it needs dp.precision("fast")'
         return super().declines(problem)
 
     def recipe(self, problem: Problem) -> Recipe:
         return recipe(problem, self.side, self.threads)
 
+    def product_load(self, patches: Patches) -> Load:
+        (batch, outputs, height, width), inputs, registers = patches.result, patches.shape[1], patches.registers
+        points, count = (self.side + 2) ** 2, batch * -(-height // self.side) * -(-width // self.side)
+        panels, groups = -(-outputs // registers.width), -(-outputs // patches.wide)
+        tiles = points * panels * patches.parts * -(-count // (patches.parts * registers.rows))
+        amounts = load_of(patches.epilogue).amounts | matrix.sums_amounts(tiles, inputs, registers)
+        amounts["bytes of block edges"] = 4 * points * inputs * (count * groups + outputs * patches.parts)
+        amounts["elements transformed"] = points * count * (inputs * patches.shares + panels * registers.width)
+        footprint = 4 * (points * inputs * outputs + batch * height * width * (inputs + outputs))
+        return Load(patches.parts * patches.shares, footprint, amounts)
+
     def priced_as(self, problem: Problem) -> str:
-        """Its launches are those of the direct product, and of maps."""
+        """Its work is that of the direct product, and the transforms."""
         return super().priced_as(problem).replace(self.algorithm, Tiled.algorithm)
 
     def terms(self, problem: Problem) -> Terms:
-        checked = sum(desc.size for desc in problem.operands[:2] if not desc.constant)
-        tiles = math.prod(
-            -(-size // self.side) if n > 1 else size for n, size in enumerate(self._result_shape(problem))
-        )
-        moved = tiles * (self.side + 2) ** 2 * (1 + problem.operands[1].shape[1] / problem.operands[1].shape[0])
-        return {
-            **super().terms(problem),
-            "checks": 1,
-            "elements checked": checked / self.threads,
-            "elements transformed": moved / self.threads,
-        }
-
-    def _result_shape(self, problem: Problem) -> tuple[int, ...]:
-        return products.in_nchw(Plan(problem, arrange.Cpu()), problem.result.shape)
+        return {**super().terms(problem), "checks": 1}
 
     def build(self, problem: Problem) -> Kernel:
-        direct = super().build(problem)
-        pack, run = matrix.bind_recipe(self.recipe(problem), problem, self.threads, f"winograd {self.side}")
-        image_is_safe, weight_is_safe = (_safety_check(problem, index, self.threads) for index in range(2))
+        direct, own, arguments = super().build(problem), self.recipe(problem), len(problem.operands) + 3
+        name = f"winograd {self.side}"
+        pack, run = matrix.bind_recipe(own, _job(own.product, arguments), arguments, self.threads, name)
 
         def kernel(*tensors: Any) -> None:
-            if image_is_safe(tensors[0]) and weight_is_safe(tensors[1]):
-                run(*tensors, pack(tensors[1]))
-            else:
+            not_finite = np.zeros(1, np.int64)
+            run(*tensors, pack(tensors[1]), not_finite)
+            if not_finite[0]:
                 direct(*tensors)
 
         return kernel

@@ -161,7 +161,7 @@ class Arranger:
 
     def variant(self, skeleton: str, lanes: int, depth: int, modes: Sequence[str], kept: int, **more: bool) -> Variant:
         slots, reduced = len(modes), len(self.reduced)
-        large = 4 * (11 + 2 * slots + (kept + reduced) * (3 + slots)) + 16 * slots + 16 > ARGUMENT_BYTES
+        large = 4 * (11 + 2 * slots + (kept + reduced) * (3 + slots)) + 16 * slots + 24 > ARGUMENT_BYTES
         return Variant(skeleton, self.group, lanes, depth, tuple(modes), kept, reduced, large=large, **more)  # type: ignore[arg-type]
 
     def map(self) -> Arrangement:

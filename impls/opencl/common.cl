@@ -20,6 +20,32 @@ INLINE ushort to_half(float value) {
     return bits;
 }
 
+// The compiler of Intel's CPU runtime (2026) can take a negated value that lives across a barrier to be the same in
+// every work-item. So there it multiplies by a -1 that it cannot recognise.
+#ifdef HIDES_NEGATION
+#define negated(x) ((x) * ((float)(shape.rows >> 31) - 1))
+#else
+#define negated(x) (-(x))
+#endif
+
+// a / b, correctly rounded. Without EXACT_DIVIDE the device's own may be 2.5 ULP off, and make 33 / 33 less than 1.
+INLINE float divide(float a, float b) {
+#ifdef EXACT_DIVIDE
+    return a / b;
+#else
+    if (a == 0 || b == 0 || !isfinite(a) || !isfinite(b)) return a / b;
+    int a_power, b_power;
+    const float top = frexp(fabs(a), &a_power), bottom = frexp(fabs(b), &b_power);
+    // The quotient of the fractions to 26 bits or more: a guess that is surely too low, mended by the exact remainder.
+    // That is under 2**30, so it does not matter that the products wrap.
+    const uint divisor = (uint)(bottom * 0x1p24f), guess = (uint)(top / bottom * 0x1p26f) - 32;
+    const uint rest = ((uint)(top * 0x1p24f) << 26) - guess * divisor;
+    const uint bits = (guess + rest / divisor) | (rest % divisor != 0);
+    const float size = ldexp(convert_float_rte(bits), a_power - b_power - 26);
+    return (a < 0) != (b < 0) ? -size : size;
+#endif
+}
+
 INLINE ulong integer_power(ulong base, ulong exponent) {
     ulong result = 1;
     for (; exponent; exponent >>= 1, base *= base)

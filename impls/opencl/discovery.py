@@ -12,8 +12,9 @@ from typing import Any
 
 from dispatch.core.device import Device
 from dispatch.core.errors import Unimplemented
-from dispatch.core.locks import ForkSafeLock, after_fork
-from dispatch.impls.opencl import traces
+from dispatch.core.locks import after_fork, fork_safe_lock, importing
+from dispatch.core.quiet import ignoring
+from dispatch.impls.opencl import probe, traces
 
 #: A driver's first build takes a few seconds on a slow machine.
 PROBE_SECONDS = 30.0
@@ -34,7 +35,7 @@ class Entry:
     device: Device | None = None
 
 
-_lock = ForkSafeLock()
+_lock = fork_safe_lock()
 _entries: list[Entry] | None = None
 #: Why there are no entries.
 _failure = "no OpenCL driver lists a device"
@@ -50,10 +51,19 @@ def _after_fork() -> None:
 after_fork(_after_fork)
 
 
+def _can_start_python() -> bool:
+    """In a frozen application, or one that embeds Python, `sys.executable` would start the application again."""
+    frozen = getattr(sys, "frozen", False) or "__compiled__" in globals()
+    return not frozen and "python" in Path(sys.executable or "").name.lower()
+
+
 def _run_probe(skipped: Sequence[str]) -> tuple[list[dict[str, Any]], str | None]:
     """The probe's reports, and how it ended if that was not in the usual way."""
+    if not _can_start_python():
+        with importing, traces.undone(), ignoring(UserWarning):
+            return list(probe.trials(skipped)), None
     limit = float(os.environ.get("DISPATCH_PROBE_SECONDS", PROBE_SECONDS))
-    command = [sys.executable, "-P", str(Path(__file__).with_name("probe.py")), *skipped]
+    command = [sys.executable, "-P", probe.__file__, *skipped]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))}
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=limit, env=environment)
@@ -98,22 +108,27 @@ def entries() -> list[Entry]:
     """All devices: the usable ones first, and of those the best."""
     global _entries
     with _lock:
+        listed = _probe() if _entries is None else []
+        # Under gevent, another greenlet of this thread may have got here while this one waited for the probe.
         if _entries is None:
-            listed = _probe()
-            if usable := [entry for entry in listed if entry.reason is None]:
-                with traces.undone():
-                    from dispatch.impls.opencl import runtime
-
-                    devices = [runtime.listed_device(entry.place) for entry in usable]
-                ranked = sorted(
-                    zip(devices, usable, strict=True),
-                    key=lambda pair: (_KINDS.index(pair[0].facts.kind), -pair[0].facts.units),
-                )
-                for device, entry in ranked:
-                    entry.device = _named(device)
-                listed = [entry for _, entry in ranked] + [entry for entry in listed if entry.reason]
-            _entries = listed
+            _entries = [*_open([e for e in listed if e.reason is None]), *(e for e in listed if e.reason)]
         return _entries
+
+
+def _open(usable: list[Entry]) -> list[Entry]:
+    """Give each entry its device, and sort them."""
+    if not usable:
+        return []
+    with importing, traces.undone():
+        from dispatch.impls.opencl import runtime
+
+        ranked = sorted(
+            [(runtime.listed_device(entry.place), entry) for entry in usable],
+            key=lambda pair: (_KINDS.index(pair[0].facts.kind), -pair[0].facts.units),
+        )
+        for device, entry in ranked:
+            entry.device = _named(device)
+    return [entry for _, entry in ranked]
 
 
 def _named(device: Any) -> Device:
@@ -165,6 +180,7 @@ def _of_user(owner: Any) -> Any:
 def adopt(array: Any) -> tuple[Device, Any, int]:
     """The device, memory and offset in elements of a `pyopencl.array.Array`."""
     device: Any = find(array.queue or array.context)
-    if array.offset % array.dtype.itemsize:
-        raise ValueError(f"from_physical: buffer starts at byte {array.offset}, which is within an element")
-    return device, device.adopt(array), array.offset // array.dtype.itemsize
+    memory, start = device.adopt(array)
+    if start % array.dtype.itemsize:
+        raise ValueError(f"from_physical: buffer starts at byte {start}, which is within an element")
+    return device, memory, start // array.dtype.itemsize

@@ -47,7 +47,7 @@ _FLOAT = {
     "mul": "{0} * {1}",
     "div": "{0} / {1}",
     "ratio": "{0} / {1}",
-    "neg": "-{0}",
+    "neg": "negated({0})",
     "abs": "fabs({0})",
     "mad": "fma({0}, {1}, {2})",
     "fma": "fma({0}, {1}, {2})",
@@ -127,12 +127,14 @@ class Block:
         if op == "libm":  # Left as text, so that a select around it calls it only when needed.
             return f"{node.value}({', '.join(args)})"
         if op == "checked":
-            self.lines.append(f"if (!{args[1]}) atomic_or(fault, {node.value});")
+            self.lines.append(f"if (!{args[1]}) atomic_or(faults + own_fault, {node.value});")
             return args[0]
         if op in ("widen", "narrow") and F16 in (source, node.dtype):
             return self._declare(node, f"{'from' if op == 'widen' else 'to'}_half({args[0]})")
         if op in ("normal_cdf", "fmod", "widen", "narrow"):
             return self(approximations.expand(node))
+        if op == "div" and source == F32:
+            return self._declare(node, f"divide({args[0]}, {args[1]})")
         if op == "convert":
             narrows = source.kind == "f" and node.dtype.kind in "iu" and node.dtype.itemsize < 4
             return self._declare(node, f"(int){args[0]}" if narrows else args[0])

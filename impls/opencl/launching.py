@@ -8,15 +8,19 @@ from typing import Any
 
 import pyopencl as cl
 
-from dispatch.core.desc import contiguous
+from dispatch.core.desc import HOST, contiguous
 from dispatch.core.device import Stored
 from dispatch.core.dtypes import U8
 from dispatch.core.errors import DeviceError
 from dispatch.core.implementation import Kernel
+from dispatch.core.problem import Problem
 from dispatch.impls.lowering.views import NO_MEMORY
 from dispatch.impls.opencl import arrange, source
 from dispatch.impls.opencl.arrange import NUMBER, Arrangement
 from dispatch.impls.opencl.runtime import OpenClDevice
+
+#: With more, only one group of 256 fits the 65,536 registers of a compute unit, and a product takes a fifth longer.
+LARGE_TILE_REGISTERS = 128
 
 
 class Bound:
@@ -25,8 +29,9 @@ class Bound:
     def __init__(self, device: OpenClDevice, arranged: Arrangement) -> None:
         launch, variant, sizes = arranged.launch, arranged.variant, arrange.shape_bytes(arranged)
         key, ops = f"{launch.program.digest}{tuple(variant)}", launch.program.ops
-        exact = "div" in ops or ("sqrt" in ops and not launch.program.stages)
-        self.compiled = device.compiled(key, partial(source.kernel_source, launch.program, variant), exact)
+        exact = "div" in ops or "fmod" in ops or ("sqrt" in ops and not launch.program.stages)
+        registers = LARGE_TILE_REGISTERS if variant.tile and variant.tile.item > 4 else 0
+        self.compiled = device.compiled(key, partial(source.kernel_source, launch.program, variant), exact, registers)
         self.items: tuple[int, ...] = (arranged.groups * variant.group, *[launch.pieces] * bool(variant.tile))
         self.group = (variant.group, 1)[: len(self.items)]
         self.offsets = list(launch.nest.offsets)
@@ -36,21 +41,59 @@ class Bound:
         #: The kernel's argument, the slot and the call's tensor. Scratch memory comes last, at -1.
         self.memory = [(place, slot, buffer) for place, (slot, buffer) in enumerate(memory, 2)]
         self.pack = struct.Struct(f"{len(slots)}q").pack
-        self.sizes, self.set_sizes = sizes, self.compiled.set_bytes
+        self.sizes: Any = sizes
+        self.set_sizes = self.compiled.set_bytes
         if variant.large:
-            self.sizes = cl.Buffer(device.context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=sizes)
+            self.sizes = device.constant_buffer(sizes)
             self.set_sizes = self.compiled.set_buffer
-        self.checks = "checked" in ops
-        if self.checks:
-            with device.lock:
-                self.compiled.set_buffer(2 + len(memory), device.fault)
+        #: For a kernel that checks values, the argument for the table of faults. The call's word in it follows.
+        self.checks = 2 + len(memory) if "checked" in ops else 0
+
+    def fits(self, device: OpenClDevice) -> bool:
+        """Whether the kernel runs in work-groups of this size.
+
+        NVIDIA's driver reports 256 for every kernel, and runs larger groups. So a no is put to the test, by one group
+        whose sizes, strides and offsets are all zero: it stores nothing, and reads only the start of each buffer.
+        """
+        compiled = self.compiled
+        if self.group[0] <= compiled.most_group:
+            return True
+        spare = device.allocator(256)()
+        sizes = (
+            bytes(len(self.sizes)) if isinstance(self.sizes, bytes) else device.constant_buffer(bytes(self.sizes.size))
+        )
+        with device.lock:
+            compiled.forget_arguments()
+            try:
+                self.set_sizes(0, sizes)
+                compiled.set_bytes(1, self.pack(*[0] * len(self.offsets)))
+                for place, _, _ in self.memory:
+                    compiled.set_buffer(place, spare.buffer)
+                if self.checks:
+                    compiled.set_buffer(self.checks, spare.buffer)
+                    compiled.set_bytes(self.checks + 1, bytes(4))
+                cl.enqueue_nd_range_kernel(device.queue, compiled.kernel, self.group, self.group).wait()
+            except cl.Error:
+                return False
+        compiled.most_group = self.group[0]
+        return True
 
 
-def bind(device: OpenClDevice, arrangements: Sequence[Arrangement], scratch_bytes: int) -> Kernel:
-    launches = [Bound(device, arranged) for arranged in arrangements]
-    allocate = device.allocator(scratch_bytes)
+def bind(device: OpenClDevice, problem: Problem, launches: Sequence[Bound], scratch_bytes: int) -> Kernel:
+    allocate, faults = device.allocator(scratch_bytes), device.faults
     events, enqueue = device.events, cl.enqueue_nd_range_kernel
-    checks, scratch = any(launch.checks for launch in launches), contiguous((scratch_bytes,), U8, device.name)
+    checking = [launch for launch in launches if launch.checks]
+    scratch = contiguous((scratch_bytes,), U8, device.name)
+    outputs = [len(problem.operands), *([] if problem.written is None else [problem.written])]
+    operands = [n for n, desc in enumerate(problem.operands) if desc.device != HOST and n not in outputs]
+
+    def note_doubts(tensors: Sequence[Any]) -> None:
+        own = faults.begin_check() if checking else None
+        for launch in checking:
+            assert own is not None
+            launch.compiled.set_buffer(launch.checks, device.fault_table)
+            launch.compiled.set_bytes(launch.checks + 1, struct.pack("I", own.calls.bit_length() - 1))
+        faults.pass_on(own, [tensors[n] for n in operands], [tensors[n] for n in outputs])
 
     def kernel(*tensors: Any) -> None:
         if scratch_bytes:
@@ -60,6 +103,8 @@ def bind(device: OpenClDevice, arrangements: Sequence[Arrangement], scratch_byte
                 if device.is_profiling and not events:
                     device.switch_queue(profiled=False)
                 queue = device.queue
+                if checking or faults.possible:
+                    note_doubts(tensors)
                 for launch in launches:
                     # Only the arguments that differ from those of the kernel's last launch are set.
                     compiled, words = launch.compiled, launch.offsets.copy()
@@ -81,9 +126,14 @@ def bind(device: OpenClDevice, arrangements: Sequence[Arrangement], scratch_byte
                     event = enqueue(queue, compiled.kernel, launch.items, launch.group)
                     if events:
                         events.get(threading.get_ident(), []).append(event)
-            except cl.Error as error:
-                raise DeviceError(f"{device.facts.name}: {error}") from None
-            if checks:
-                device.may_have_faulted = True
+                if device.needs_flush:
+                    queue.flush()
+            except BaseException as error:
+                # Ctrl-C can come between setting an argument and noting it.
+                for launch in launches:
+                    launch.compiled.forget_arguments()
+                if isinstance(error, cl.Error):
+                    raise DeviceError(f"{device.facts.name}: {error}") from None
+                raise
 
     return kernel

@@ -1,15 +1,13 @@
 """Matrix products and convolutions on the tile of tile.cl."""
 
 import math
-from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from dispatch.core import dtypes
 from dispatch.core.device import Device, DeviceFacts
-from dispatch.core.implementation import Kernel, Terms
+from dispatch.core.implementation import Terms
 from dispatch.core.problem import Problem
 from dispatch.impls.expr import Expr
 from dispatch.impls.lowering import products
@@ -19,12 +17,12 @@ from dispatch.impls.lowering.plan import Launch, Plan, Signature
 from dispatch.impls.lowering.views import Axis, Nest, merged, nests, volume
 from dispatch.impls.opencl import arrange
 from dispatch.impls.opencl.arrange import BUSY_ITEMS, Arrangement, Arranger, Factor, Gpu, Tile
-from dispatch.impls.opencl.streaming import OnDevice, launch_terms, summed
+from dispatch.impls.opencl.streaming import OnDevice, Recipe, launch_terms, summed
 from dispatch.impls.program import Program
 
 #: For each side of a tile: the side of a work-item's part, and the steps of the inner index between barriers.
 SHAPES = {128: (8, 8), 64: (4, 16), 32: (4, 16)}
-#: The longest sum that one float32 accumulator takes. Beyond it pieces are merged, so that none drifts.
+#: The longest sum that one work-item takes, in steps of `products.TERMS_IN_TURN`. Beyond it pieces are merged.
 MOST_TERMS = 1 << 13
 
 POSITIONS = ("row", "column", "height", "width")
@@ -45,12 +43,6 @@ def _program(signature: Signature, padded: bool, partial: bool) -> Program:
     for name in POSITIONS if padded else ():
         program.slot(name, dtypes.I32, "index")
     return program
-
-
-class Recipe(NamedTuple):
-    #: The launches before the tile, the tile, and those after it.
-    arrangements: Sequence[Arrangement]
-    scratch_bytes: int
 
 
 def _weights_like_image(plan: Plan, space: products.Contraction) -> None:
@@ -76,6 +68,7 @@ def _sides(nest: Nest, first: int, second: int) -> tuple[list[Axis], list[Axis],
 
 class Tiled(OnDevice):
     ops = frozenset({"matmul", "conv2d"})
+    revision = 2
 
     def __init__(self, name: str, facts: DeviceFacts, device: Device | None) -> None:
         super().__init__(name, facts, device)
@@ -104,10 +97,11 @@ class Tiled(OnDevice):
         pieces = max(min(wanted, inner // (8 * step)), -(-inner // MOST_TERMS), 1)
         return -(-inner // (pieces * step)) * step
 
-    def _recipe(self, problem: Problem) -> Recipe:
-        if self.name in problem.memo:
-            return problem.memo[self.name]
-        target = Gpu(self.facts, 256, splits=False)
+    def recipe(self, problem: Problem, group: int) -> Recipe:
+        """The launches before the tile, the tile, and those after it."""
+        if (self.name, group) in problem.memo:
+            return problem.memo[self.name, group]
+        target = Gpu(self.facts, group, splits=False)
         plan = Plan(problem, target)
         shape, reduced, views = space = products.contraction(plan)
         if problem.op == "conv2d":
@@ -140,8 +134,8 @@ class Tiled(OnDevice):
         launch = Launch(program, tuple(views[slot.name].buffer for slot in program.slots), nest, piece, piece_strides)
         arrangements = [a for other in plan.launches for a in arrange.arrange(other, problem, target)]
         arrangements.insert(before, self._arranged(launch, Arranger(launch, problem, target), first, dtype))
-        problem.memo[self.name] = Recipe(arrangements, plan.scratch_bytes)
-        return problem.memo[self.name]
+        problem.memo[self.name, group] = Recipe(arrangements, plan.scratch_bytes)
+        return problem.memo[self.name, group]
 
     def _arranged(self, launch: Launch, arranger: Arranger, first: int, dtype: np.dtype) -> Arrangement:
         *sides, batch = _sides(launch.nest, first, first + 1)
@@ -189,11 +183,5 @@ class Tiled(OnDevice):
     def terms(self, problem: Problem) -> Terms:
         return summed(
             self._tile_terms(a, a.variant.tile) if a.variant.tile else launch_terms(a, self.facts)
-            for a in self._recipe(problem).arrangements
+            for a in self.recipe(problem, self.largest_group).arrangements
         )
-
-    def build(self, problem: Problem) -> Kernel:
-        from dispatch.impls.opencl import launching
-
-        device: Any = self.device
-        return launching.bind(device, *self._recipe(problem))

@@ -1,4 +1,4 @@
-"""Run as a script in a child process: try each OpenCL device, and report in JSON lines.
+"""Try each OpenCL device. Run as a script in a child process, it reports in JSON lines.
 
 A device is announced before it is tried, so that the parent knows which one took the process down.
 """
@@ -6,23 +6,21 @@ A device is announced before it is tried, so that the parent knows which one too
 import json
 import sys
 import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-SOURCE = "kernel void run(global int *x) { x[get_global_id(0)] = 3 * get_global_id(0) + 1; }"
+#: Our kernels need 64-bit integers, which OpenCL's embedded profile may lack.
+SOURCE = "kernel void run(global int *x) { const long n = get_global_id(0); x[n] = 3 * n + 1; }"
 
 
-def _report(**fields: object) -> None:
-    print("\n" + json.dumps(fields), flush=True)
-
-
-def main(skipped: list[str]) -> None:
+def trials(skipped: Sequence[str]) -> Iterator[dict[str, Any]]:
     import numpy as np
     import pyopencl as cl
 
-    warnings.simplefilter("ignore")
     try:
         platforms = cl.get_platforms()
     except cl.Error as error:
-        _report(failure=f"no OpenCL driver is installed ({error})")
+        yield {"failure": f"no OpenCL driver is installed ({error})"}
         return
     for platform_number, platform in enumerate(platforms):
         try:
@@ -33,12 +31,13 @@ def main(skipped: list[str]) -> None:
             place = f"{platform_number}.{number}"
             if place in skipped:
                 continue
-            _report(place=place, name=device.name.strip(), platform=platform.name.strip(), driver=device.driver_version)
+            names = {"name": device.name.strip(), "platform": platform.name.strip()}
+            yield {"place": place, **names, "driver": device.driver_version}
             try:
                 context = cl.Context([device])
                 queue, values = cl.CommandQueue(context), np.zeros(4, np.int32)
                 buffer = cl.Buffer(context, cl.mem_flags.WRITE_ONLY, values.nbytes)
-                kernel = cl.Kernel(cl.Program(context, SOURCE).build(), "run")
+                kernel = cl.Kernel(cl.Program(context, SOURCE).build(cache_dir=False), "run")
                 kernel.set_arg(0, buffer)
                 cl.enqueue_nd_range_kernel(queue, kernel, (4,), None)
                 cl.enqueue_copy(queue, values, buffer)
@@ -46,8 +45,10 @@ def main(skipped: list[str]) -> None:
             except cl.Error as error:
                 lines = [line.strip() for line in str(error).splitlines() if line.strip()]
                 reason = f"a test kernel failed: {next((line for line in lines if 'error:' in line), lines[0])}"
-            _report(place=place, reason=reason)
+            yield {"place": place, "reason": reason}
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    warnings.simplefilter("ignore")
+    for report in trials(sys.argv[1:]):
+        print("\n" + json.dumps(report), flush=True)

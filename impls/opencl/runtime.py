@@ -1,24 +1,25 @@
-"""An OpenCL device: its queue, memory, transfers and programs."""
+"""An OpenCL device: its queue, memory, transfers and kernels."""
 
 import itertools
+import sys
 import threading
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import pyopencl as cl
 
-from dispatch.core import files
+from dispatch.core import host
 from dispatch.core.device import STAGED_BYTES, Copy, Device, DeviceFacts, Stored
-from dispatch.core.errors import AllocationError, BuildError, DeviceError, IndexOutOfRange
+from dispatch.core.errors import AllocationError, BuildError, DeviceError
 from dispatch.core.implementation import loaded_kernels
-from dispatch.core.locks import after_fork
+from dispatch.core.locks import after_fork, cached_property, fork_safe_lock
 from dispatch.core.pool import Pool
-from dispatch.impls.formulas import BAD_INDEX
-from dispatch.impls.opencl import traces
+from dispatch.impls.opencl import faults, programs, traces
+from dispatch.impls.opencl.programs import Compiled
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 #: Pinned buffers in turn: one for the host, one on the bus, and one that waits.
 STAGES = 3
@@ -27,33 +28,34 @@ MOST_STAGED_BYTES = 16 << 20
 
 _serials = itertools.count()
 _devices: list["OpenClDevice"] = []
+_kept_after_fork: list[Any] = []
 
 
 class Memory:
-    """A buffer. With a pool it returns there, which is safe while kernels still use it as the one queue is in order."""
+    """A buffer. One from the pool returns there, which is safe while kernels use it, as the one queue is in order."""
 
-    __slots__ = ("address", "block", "buffer", "nbytes", "pool", "serial")
+    __slots__ = ("__weakref__", "address", "buffer", "marks", "owner", "serial")
+    #: What has to live as long as the buffer, if it is a user's.
+    owner: Any
 
-    def __init__(self, block: tuple[Any, int, int], pool: Pool | None = None, nbytes: int = 0) -> None:
-        #: The buffer, its handle, and a number that no other buffer ever has.
-        self.buffer, self.address, self.serial = self.block = block
-        self.pool, self.nbytes = pool, nbytes
-
-    def __del__(self) -> None:
-        if self.pool is not None:
-            self.pool.give(self.nbytes, self.block)
+    def __init__(self, block: tuple[Any, int, int]) -> None:
+        #: The buffer, what all buffers over the same memory have alike, and a number that no other buffer ever has.
+        self.buffer, self.address, self.serial = block
+        self.marks: Sequence[faults.Mark] = ()
 
 
-class Compiled:
-    """A kernel, and the arguments that it was last given. The device's lock guards them."""
+def _reported(function: Function) -> Function:
+    """Raises pyopencl's errors, which have OpenCL's names, as ours."""
 
-    def __init__(self, kernel: Any) -> None:
-        self.kernel, self.set_buffer = kernel, kernel.set_arg
-        # The public `set_arg` finds out that a value is bytes by trial and error, which takes longer than a launch.
-        self.set_bytes = kernel._set_arg_buf
-        self.sizes: Any = None
-        self.words: list[int] = []
-        self.serials = [-1] * kernel.num_args
+    @wraps(function)
+    def reporting(*args: Any) -> Any:
+        try:
+            return function(*args)
+        except cl.Error as error:
+            name = args[0].facts.name if isinstance(args[0], Device) else "OpenCL"
+            raise DeviceError(f"{name}: {error}") from None
+
+    return cast(Function, reporting)
 
 
 def _block(buffer: Any) -> tuple[Any, int, int]:
@@ -80,18 +82,26 @@ def facts_of(device: Any) -> DeviceFacts:
 class OpenClDevice(Device):
     def __init__(self, device: Any, context: Any = None, queue: Any = None) -> None:
         self.device, self.facts = device, facts_of(device)
-        self._given_context, self._queue = context, queue
+        self.flushes_subnormals = not device.single_fp_config & cl.device_fp_config.DENORM
+        #: A driver may hold kernels back until somebody waits. NVIDIA's on Linux submits each at once, and a flush
+        #: there would only add a tenth to the time of a small call.
+        self.needs_flush = not (device.platform.name == "NVIDIA CUDA" and sys.platform == "linux")
+        # On some drivers a queue does not keep its context alive.
+        self._given_context, self._context, self._queue = context, context, queue
         self._owns_queue, self.is_profiling = queue is None, False
         self._other_queue: Any = None
-        self.pool = Pool(self._new_block, min(device.global_mem_size // 8, 8 << 30))
+        own = self.facts.kind == "gpu" and not self.facts.shares_memory
+        room = device.global_mem_size if own else min(device.global_mem_size, host.memory_bytes())
+        # A GPU's driver waits for its kernels when it allocates or releases, so there more may be idle.
+        self.pool = Pool(self._new_block, Memory, min(room // 8, 8 << 30), slack=room // 256 if own else 16 << 20)
         #: Held for all work on the queue. Kernel arguments need that, and NVIDIA's driver was seen to crash without.
-        self.lock = threading.RLock()
+        self.lock = fork_safe_lock()
         #: While `timed` runs, the events of each thread's kernels.
         self.events: dict[int, list[Any]] = {}
-        self.may_have_faulted = False
+        self.faults = faults.Faults(self._fetch_faults, self._clear_faults)
         self.forked = False
         self._kernels: dict[str, Compiled] = {}
-        self._build_lock = threading.Lock()
+        self._build_lock = fork_safe_lock()
         _devices.append(self)
 
     @property
@@ -100,29 +110,24 @@ class OpenClDevice(Device):
         if self.forked:
             raise DeviceError("OpenCL does not work in a process that was forked after it was used; use spawn")
         if self._queue is None:
-            with self._build_lock:
-                if self._queue is None:
-                    context = self._given_context or cl.Context([self.device])
-                    self._queue = cl.CommandQueue(context, self.device)
+            self._open()
         return self._queue
 
-    @cached_property
+    @_reported
+    def _open(self) -> None:
+        with self._build_lock, traces.undone():
+            if self._queue is None:
+                self._context = self._context or cl.Context([self.device])
+                self._queue = cl.CommandQueue(self._context, self.device)
+
+    @property
     def context(self) -> Any:
-        return self.queue.context
+        return self.queue and self._context
 
     def serves(self, owner: Any) -> bool:
         if isinstance(owner, cl.CommandQueue):
             return not self._owns_queue and self._queue == owner
         return self._given_context is not None and self._given_context == owner
-
-    @contextmanager
-    def _driver(self) -> Iterator[Any]:
-        """Gives the queue with the lock held, and raises pyopencl's errors, which have OpenCL's names, as ours."""
-        with self.lock:
-            try:
-                yield self.queue
-            except cl.Error as error:
-                raise DeviceError(f"{self.facts.name}: {error}") from None
 
     def _new_block(self, nbytes: int) -> tuple[Any, int, int]:
         try:
@@ -136,9 +141,11 @@ class OpenClDevice(Device):
         return _block(buffer)
 
     def allocator(self, nbytes: int) -> Callable[[], Memory]:
-        size, pool, take = Pool.size_class(nbytes), self.pool, self.pool.take
-        size = size if size <= self.facts.max_allocation else nbytes
-        return lambda: Memory(take(size), pool, size)
+        size = Pool.size_class(nbytes)
+        return partial(self.pool.take, size if size <= self.facts.max_allocation else nbytes)
+
+    def release_idle(self) -> None:
+        self.pool.clear()
 
     def borrow(self, array: np.ndarray) -> Memory | None:
         if not (self.facts.shares_memory and array.flags.c_contiguous and array.size and array.ctypes.data % 16 == 0):
@@ -149,22 +156,43 @@ class OpenClDevice(Device):
         except cl.Error:
             return None
 
+    @_reported
     def give_back(self, memory: Memory, written: bool) -> None:
-        with self._driver() as queue:
+        with self.lock:
             if written:
                 # Only a map promises that the host sees what a kernel wrote.
                 mapped, _ = cl.enqueue_map_buffer(
-                    queue, memory.buffer, cl.map_flags.READ, 0, memory.buffer.size, np.uint8
+                    self.queue, memory.buffer, cl.map_flags.READ, 0, memory.buffer.size, np.uint8
                 )
-                mapped.base.release(queue)
-            queue.finish()
+                mapped.base.release(self.queue)
+            self.queue.finish()
 
-    def adopt(self, array: Any) -> Memory:
-        if array.events:
-            cl.enqueue_barrier(self.queue, wait_for=list(array.events))
+    @_reported
+    def adopt(self, array: Any) -> tuple[Memory, int]:
+        """The memory of a `pyopencl.array.Array`, and the byte at which it starts there."""
+        data, start = array.base_data, array.offset
         if array.queue is not None and array.queue != self.queue:
             array.queue.finish()
-        return Memory(_block(array.base_data)) if array.size else self.allocator(0)()
+        with self.lock:
+            if array.events:
+                cl.enqueue_barrier(self.queue, wait_for=list(array.events))
+        if not array.size:
+            return self.allocator(0)(), 0
+        if isinstance(data, cl.SVMPointer):
+            # OpenCL makes a buffer over shared virtual memory use that very memory.
+            memory = Memory((data.as_buffer(self.context), data.svm_ptr, next(_serials)))
+        elif (parent := data.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)) is not None:
+            # Overlap can only be seen within one buffer.
+            memory, start = Memory(_block(parent)), start + data.get_info(cl.mem_info.OFFSET)
+        else:
+            memory = Memory(_block(data))
+        memory.owner = data
+        return memory, start
+
+    @_reported
+    def constant_buffer(self, content: bytes) -> Any:
+        with self.lock:
+            return cl.Buffer(self.context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=content)
 
     @cached_property
     def _pinned(self) -> list[np.ndarray]:
@@ -180,64 +208,73 @@ class OpenClDevice(Device):
         pieces = [(offset, data[offset : offset + size]) for offset in range(0, data.size, size)]
         return [(offset, piece, self._pinned[n % STAGES][: piece.size]) for n, (offset, piece) in enumerate(pieces)]
 
+    @_reported
     def write(self, target: Stored, array: np.ndarray, copy: Copy) -> None:
         data, buffer, start = _bytes(array), target.data.buffer, target.offset * array.itemsize
-        with self._driver() as queue:
+        with self.lock:
             if self.facts.stages(data.size):
-                events: list[Any] = []
-                for offset, piece, pinned in self._pieces(data):
-                    if len(events) >= STAGES:
-                        events[-STAGES].wait()
-                    copy(piece, pinned)
-                    events.append(cl.enqueue_copy(queue, buffer, pinned, dst_offset=start + offset, is_blocking=False))
-                    queue.flush()
-                events[-1].wait()
+                self._staged(self._write_pieces, buffer, start, data, copy)
             elif data.size:
-                cl.enqueue_copy(queue, buffer, data, dst_offset=start)
+                cl.enqueue_copy(self.queue, buffer, data, dst_offset=start)
+            if target.data.marks:
+                self.faults.pass_on(None, (), [target])
 
+    @_reported
     def read(self, source: Stored, array: np.ndarray, copy: Copy) -> None:
         data, buffer, start = _bytes(array), source.data.buffer, source.offset * array.itemsize
-        with self._driver() as queue:
-            self._raise_fault()
+        with self.lock:
+            self.faults.verify(source)
             if self.facts.stages(data.size):
-                pieces = self._pieces(data)
-                events: list[Any] = []
-                for n, (_, piece, pinned) in enumerate(pieces):
-                    for offset, _, ahead in pieces[len(events) : n + STAGES]:
-                        events.append(
-                            cl.enqueue_copy(queue, ahead, buffer, src_offset=start + offset, is_blocking=False)
-                        )
-                    queue.flush()
-                    events[n].wait()
-                    copy(pinned, piece)
+                self._staged(self._read_pieces, buffer, start, data, copy)
             elif data.size:
-                cl.enqueue_copy(queue, data, buffer, src_offset=start)
+                cl.enqueue_copy(self.queue, data, buffer, src_offset=start)
+
+    def _staged(self, transfer: Callable[..., None], *args: Any) -> None:
+        try:
+            transfer(self.queue, *args)
+        finally:
+            # Also after Ctrl-C: the next transfer uses the same pinned memory.
+            self.queue.finish()
+
+    def _write_pieces(self, queue: Any, buffer: Any, start: int, data: np.ndarray, copy: Copy) -> None:
+        events: list[Any] = []
+        for offset, piece, pinned in self._pieces(data):
+            if len(events) >= STAGES:
+                events[-STAGES].wait()
+            copy(piece, pinned)
+            events.append(cl.enqueue_copy(queue, buffer, pinned, dst_offset=start + offset, is_blocking=False))
+            queue.flush()
+
+    def _read_pieces(self, queue: Any, buffer: Any, start: int, data: np.ndarray, copy: Copy) -> None:
+        pieces = self._pieces(data)
+        events: list[Any] = []
+        for n, (_, piece, pinned) in enumerate(pieces):
+            for offset, _, ahead in pieces[len(events) : n + STAGES]:
+                events.append(cl.enqueue_copy(queue, ahead, buffer, src_offset=start + offset, is_blocking=False))
+            queue.flush()
+            events[n].wait()
+            copy(pinned, piece)
 
     @cached_property
-    def fault(self) -> Any:
-        """Where kernels record an operand value that no call could check."""
-        return cl.Buffer(
-            self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=np.zeros(1, np.int32)
-        )
+    def fault_table(self) -> Any:
+        """Where kernels record the values that no call could check. See faults.py."""
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+        return cl.Buffer(self.context, flags, hostbuf=np.zeros(faults.CALLS, np.int32))
 
-    def _raise_fault(self) -> None:
-        if not self.may_have_faulted:
-            return
-        code = np.zeros(1, np.int32)
-        self.may_have_faulted = False
-        cl.enqueue_copy(self.queue, code, self.fault)
-        if code[0]:
-            cl.enqueue_copy(self.queue, self.fault, np.zeros(1, np.int32))
-        if code[0] & BAD_INDEX:
-            raise IndexOutOfRange(f"take: an earlier call on {self.name} had indices that are out of range")
-        if code[0]:
-            raise ValueError(f"pow: in an earlier call on {self.name}, b held a negative power of an integer")
+    def _fetch_faults(self) -> np.ndarray:
+        codes = np.empty(faults.CALLS, np.int32)
+        cl.enqueue_copy(self.queue, codes, self.fault_table)
+        return codes
 
+    def _clear_faults(self) -> None:
+        cl.enqueue_copy(self.queue, self.fault_table, np.zeros(faults.CALLS, np.int32))
+
+    @_reported
     def synchronize(self) -> None:
         if self._queue is not None:
-            with self._driver():
+            with self.lock:
                 self.queue.finish()
-                self._raise_fault()
+                self.faults.verify_own_calls()
 
     def switch_queue(self, profiled: bool) -> None:
         """With the lock held. A queue that records times makes launches dearer, so it is used only for logging."""
@@ -249,6 +286,7 @@ class OpenClDevice(Device):
             cl.enqueue_barrier(following, wait_for=[marker])
             self._other_queue, self._queue, self.is_profiling = self._queue, following, profiled
 
+    @_reported
     def timed(self, run: Callable[[], Any]) -> tuple[Any, Callable[[bool], float | None]]:
         events = self.events[threading.get_ident()] = []
         try:
@@ -259,32 +297,34 @@ class OpenClDevice(Device):
         finally:
             del self.events[threading.get_ident()]
 
+        @_reported
         def seconds(wait: bool) -> float | None:
             if events and not wait and events[-1].command_execution_status > cl.command_execution_status.COMPLETE:
                 return None
-            with self._driver():
+            with self.lock:
                 for event in events[-1:]:
                     event.wait()
                 return 1e-9 * sum(event.profile.end - event.profile.start for event in events) if profiled else 0.0
 
         return result, seconds
 
-    def compiled(self, key: str, source: Callable[[], str], exact_divide: bool) -> Compiled:
+    def compiled(self, key: str, source: Callable[[], str], exact_divide: bool, registers: int = 0) -> Compiled:
+        """`registers` is the most that a work-item should have, for a compiler that can be told."""
         if key in self._kernels:
             return self._kernels[key]
         context, options = self.context, []
         if exact_divide and self.facts.exact_divide:
-            options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+            options += ["-cl-fp32-correctly-rounded-divide-sqrt", "-DEXACT_DIVIDE"]
+        if self.facts.kind == "cpu" and self.device.platform.name.startswith("Intel"):
+            options.append("-DHIDES_NEGATION")
+        if registers and "cl_nv_compiler_options" in self.device.extensions:
+            options += [f"-cl-nv-maxrregcount={registers}", "-DCAPS_REGISTERS"]
         if self.facts.kind == "simulator":
             options.append("-cl-opt-disable")  # Oclgrind's optimiser makes 128-bit integers, which it then cannot run.
-        with self._build_lock, warnings.catch_warnings(), traces.undone():
-            warnings.simplefilter("ignore", cl.CompilerWarning)
+        with self._build_lock:
             if key not in self._kernels:
                 try:
-                    program = cl.Program(context, source()).build(
-                        options, [self.device], str(files.cache_folder() / "opencl")
-                    )
-                    self._kernels[key] = Compiled(cl.Kernel(program, "run"))
+                    self._kernels[key] = programs.build(context, self.device, source(), options)
                 except cl.Error as error:
                     raise BuildError(f"{self.facts.name} failed to build a kernel: {error}") from None
                 loaded_kernels.add(f"{self.name} {key}")
@@ -295,11 +335,13 @@ def _bytes(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1).view(np.uint8)
 
 
+@_reported
 def listed_device(place: str) -> OpenClDevice:
     platform, number = map(int, place.split("."))
     return OpenClDevice(cl.get_platforms()[platform].get_devices()[number])
 
 
+@_reported
 def users_device(owner: Any) -> OpenClDevice:
     """On the user's own queue, so that their work and ours stay in order. A context gets a queue of ours."""
     if isinstance(owner, cl.Context):
@@ -314,9 +356,8 @@ def users_device(owner: Any) -> OpenClDevice:
 def _after_fork() -> None:
     for device in _devices:
         device.forked = True
-        device.lock = threading.RLock()
         # Releasing a buffer would call into a driver whose threads are gone.
-        device.pool.capacity = 1 << 62
+        _kept_after_fork.extend(device.pool.holders())
 
 
 after_fork(_after_fork)

@@ -9,6 +9,7 @@ import numpy as np
 
 from dispatch.core.dtypes import BOOL, F64
 from dispatch.impls.expr import Expr, cast, walk
+from dispatch.impls.lowering.products import TERMS_IN_TURN
 from dispatch.impls.opencl.arrange import NUMBER, TURNED, Factor, Tile, Variant
 from dispatch.impls.opencl.expressions import Block, c_type, literal
 from dispatch.impls.program import ATTEMPTS, COMBINE, Program, Stage, identity, is_fold
@@ -66,7 +67,7 @@ class Writer:
             f"global {'' if slots[n].use == 'store' else 'const '}{c_type(slots[n].dtype)} *p{n}" for n in self.memory
         ]
         shape = "constant Shape *sizes" if self.variant.large else "const Shape shape"
-        fault = ["global int *fault"] * ("checked" in self.program.ops)
+        fault = ["global int *faults", "const uint own_fault"] * ("checked" in self.program.ops)
         members = [
             f"VECTOR({c_type(slots[n].dtype)}, LANES, {_words(slots[n].dtype.itemsize, lanes)}) x{n};"
             for n in self.memory
@@ -231,7 +232,12 @@ class Writer:
     def tile(self, tile: Tile) -> str:
         working = next(node.dtype for node in self.program.nodes if node.op == "product")
         header = self.header(
-            TILE=tile.side, ITEM=tile.item, STEP=tile.step, COLUMN_AXES=tile.column_axes, ROW_AXES=tile.row_axes
+            TILE=tile.side,
+            ITEM=tile.item,
+            STEP=tile.step,
+            COLUMN_AXES=tile.column_axes,
+            ROW_AXES=tile.row_axes,
+            TERMS_IN_TURN=TERMS_IN_TURN,
         )
         types = f"typedef {c_type(working)} T;\ntypedef {c_type(working)}4 T4;"
         factors = [types, self._factor("A", tile.a, working), self._factor("B", tile.b, working)]

@@ -1,15 +1,17 @@
 """The OpenCL implementations of the memory-bound ops."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from dispatch.core.device import Device, DeviceFacts
-from dispatch.core.dtypes import F64
+from dispatch.core.dtypes import F64, is_float
+from dispatch.core.errors import Unimplemented
 from dispatch.core.implementation import Implementation, Kernel, Terms
+from dispatch.core.locks import importing
 from dispatch.core.problem import Problem
 from dispatch.impls import lowering
-from dispatch.impls.lowering.plan import Plan
 from dispatch.impls.lowering.views import volume
 from dispatch.impls.opencl import arrange
 from dispatch.impls.opencl.arrange import ARGUMENT_BYTES, BUSY_ITEMS, DEPTH, NUMBER, Arrangement, Gpu
@@ -18,12 +20,20 @@ from dispatch.impls.opencl.arrange import ARGUMENT_BYTES, BUSY_ITEMS, DEPTH, NUM
 SECTOR_BYTES = 32
 #: The order of a GPU's last cache. OpenCL does not report it.
 CACHE_BYTES = 32 << 20
+#: Each factor of a float32 product may lose 2**-24 of it, and this many stay within 1e-5.
+MOST_FACTORS = 160
+
+
+class Recipe(NamedTuple):
+    arrangements: Sequence[Arrangement]
+    scratch_bytes: int
 
 
 class OnDevice(Implementation):
     layouts = None
     post_ops = None
     in_place = True
+    largest_group = 256
 
     def __init__(self, name: str, facts: DeviceFacts, device: Device | None) -> None:
         self.name, self.facts, self.device = name, facts, device
@@ -41,7 +51,35 @@ class OnDevice(Implementation):
             return "the kernels have 32-bit offsets, and a tensor spans 2**31 elements or more"
         if problem.op != "concatenate" and 16 * (len(descs) + 8) > ARGUMENT_BYTES:
             return f"{len(descs)} tensors are more than a kernel's arguments can hold"
+        if problem.op == "prod" and not self.facts.fp64 and is_float(problem.steps[0].compute):
+            factors = math.prod([problem.operands[0].shape[axis] for axis in problem.attrs["axis"]])
+            if factors > MOST_FACTORS:
+                return f"{self.facts.name} has no float64, which a product of over {MOST_FACTORS} factors needs"
         return None
+
+    @abstractmethod
+    def recipe(self, problem: Problem, group: int) -> Recipe:
+        """With work-groups of at most `group`, for the launches that have a choice."""
+
+    def build(self, problem: Problem) -> Kernel:
+        """Only a kernel that is built tells how large its work-groups may be. If that is too small, it is made anew."""
+        with importing:
+            from dispatch.impls.opencl import launching
+
+        device: Any = self.device
+        group = self.largest_group
+        while True:
+            arrangements, scratch_bytes = self.recipe(problem, group)
+            launches = [launching.Bound(device, arranged) for arranged in arrangements]
+            too_large = [launch for launch in launches if not launch.fits(device)]
+            if not too_large:
+                return launching.bind(device, problem, launches, scratch_bytes)
+            most = min([launch.compiled.most_group for launch in too_large])
+            if most >= group:
+                needed = too_large[0].group[0]
+                reason = f"it needs work-groups of {needed}, and {self.facts.name} allows this kernel {most}"
+                raise Unimplemented(str(problem), {self.name: reason})
+            group = most
 
 
 def launch_terms(arranged: Arrangement, facts: DeviceFacts) -> dict[str, float]:
@@ -108,7 +146,7 @@ class Streaming(OnDevice):
 
     def __init__(self, name: str, facts: DeviceFacts, device: Device | None) -> None:
         super().__init__(name, facts, device)
-        self.target = Gpu(facts, min(1024 if name == "opencl:wide" else 256, facts.max_group), name == "opencl:split")
+        self.largest_group = min(1024 if name == "opencl:wide" else 256, facts.max_group)
 
     def priced_as(self, problem: Problem) -> str:
         return "opencl"
@@ -124,21 +162,13 @@ class Streaming(OnDevice):
                 return f"{self.facts.name} has no work-groups above 256"
         return super().unsupported(problem)
 
-    def _planned(self, problem: Problem, target: Gpu) -> tuple[Plan, Sequence[Arrangement]]:
+    def recipe(self, problem: Problem, group: int) -> Recipe:
+        target = Gpu(self.facts, group, splits=self.name == "opencl:split")
         if target not in problem.memo:
             plan = lowering.lower(problem, target)
-            problem.memo[target] = (
-                plan,
-                [a for launch in plan.launches for a in arrange.arrange(launch, problem, target)],
-            )
+            arrangements = [a for launch in plan.launches for a in arrange.arrange(launch, problem, target)]
+            problem.memo[target] = Recipe(arrangements, plan.scratch_bytes)
         return problem.memo[target]
 
     def terms(self, problem: Problem) -> Terms:
-        return summed(launch_terms(arranged, self.facts) for arranged in self._planned(problem, self.target)[1])
-
-    def build(self, problem: Problem) -> Kernel:
-        from dispatch.impls.opencl import launching
-
-        device: Any = self.device
-        plan, arrangements = self._planned(problem, self.target)
-        return launching.bind(device, arrangements, plan.scratch_bytes)
+        return summed(launch_terms(a, self.facts) for a in self.recipe(problem, self.largest_group).arrangements)

@@ -5,7 +5,7 @@
 // copied: they are just more axes, and its padding is a test of each position.
 
 #define SIDE (TILE / ITEM)
-#define QUADS (ITEM / 4)
+#define FOURS (ITEM / 4)
 // Four more than a row needs, so that work-items which store down a column meet different banks.
 #define PITCH (TILE + 4)
 
@@ -43,11 +43,23 @@ typedef struct {
 }
 
 // A work-item's elements come in fours, half a tile apart, so that neighbours read neighbouring local memory.
-#define WITHIN(position, n) ((n) / 4 * (TILE / QUADS) + (position) * 4 + (n) % 4)
+#define WITHIN(position, n) ((n) / 4 * (TILE / FOURS) + (position) * 4 + (n) % 4)
+
+// Four vectors are loaded at a time, so that their waits overlap.
+#define ADD_EARLIER EACH(batch, ITEM * FOURS / 4) { \
+    union { T4 four[4]; T lane[16]; } some; \
+    EACH(n, 4) some.four[n] = earlier[4 * batch + n]; \
+    EACH(n, 16) sum[(16 * batch + n) / ITEM][n % ITEM] += some.lane[n]; \
+}
 
 $factors
 
-kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void run($parameters) {
+// NVIDIA's compiler ignores a cap on the registers of a kernel that names its group size.
+kernel
+#ifndef CAPS_REGISTERS
+__attribute__((reqd_work_group_size(GROUP, 1, 1)))
+#endif
+void run($parameters) {
     $prologue
     local T4 A_tile[2][STEP * PITCH / 4], B_tile[2][STEP * PITCH / 4];
     const uint id = get_local_id(0);
@@ -66,27 +78,40 @@ kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void run($parameters) 
     AIM(A, COLUMN_AXES, COLUMN_AXES + ROW_AXES, first_row, rows)
     AIM(B, 0, COLUMN_AXES, first_column, columns)
 
+    // So that a long sum does not drift, it moves to `earlier` after every TERMS_IN_TURN terms. A large item has no
+    // registers to spare for that, and an offset that the compiler cannot know to be 0 keeps it in memory.
     T sum[ITEM][ITEM];
+    T4 room[ITEM * FOURS + 1], *const earlier = room + (ITEM > 4 ? shape.team_bits : 0);
     EACH(i, ITEM) EACH(j, ITEM) sum[i][j] = 0;
     FETCH(A, first)
     FETCH(B, first)
     int buffer = 0;
-    for (uint from = first; from < end; from += STEP, buffer ^= 1) {
-        // With two buffers one barrier does: nobody can be two steps ahead of one who still reads.
-        PUBLISH(A, buffer)
-        PUBLISH(B, buffer)
-        barrier(CLK_LOCAL_MEM_FENCE);
-        FETCH(A, from + STEP)
-        FETCH(B, from + STEP)
-        EACH(k, STEP) {
-            union { T4 quad[QUADS]; T lane[ITEM]; } a, b;
-            EACH(q, QUADS) {
-                a.quad[q] = A_tile[buffer][(k * PITCH + q * (TILE / QUADS)) / 4 + y];
-                b.quad[q] = B_tile[buffer][(k * PITCH + q * (TILE / QUADS)) / 4 + x];
+    for (uint from = first; from < end;) {
+        for (const uint stop = min(end, from + TERMS_IN_TURN); from < stop; from += STEP, buffer ^= 1) {
+            // With two buffers one barrier does: nobody can be two steps ahead of one who still reads.
+            PUBLISH(A, buffer)
+            PUBLISH(B, buffer)
+            barrier(CLK_LOCAL_MEM_FENCE);
+            FETCH(A, from + STEP)
+            FETCH(B, from + STEP)
+            EACH(k, STEP) {
+                union { T4 four[FOURS]; T lane[ITEM]; } a, b;
+                EACH(q, FOURS) {
+                    a.four[q] = A_tile[buffer][(k * PITCH + q * (TILE / FOURS)) / 4 + y];
+                    b.four[q] = B_tile[buffer][(k * PITCH + q * (TILE / FOURS)) / 4 + x];
+                }
+                EACH(i, ITEM) EACH(j, ITEM) sum[i][j] = fma(a.lane[i], b.lane[j], sum[i][j]);
             }
-            EACH(i, ITEM) EACH(j, ITEM) sum[i][j] = fma(a.lane[i], b.lane[j], sum[i][j]);
+        }
+        if (from < end) {
+            if (from - first > TERMS_IN_TURN) ADD_EARLIER
+            EACH(i, ITEM) EACH(q, FOURS) {
+                earlier[i * FOURS + q] = (T4)(sum[i][4 * q], sum[i][4 * q + 1], sum[i][4 * q + 2], sum[i][4 * q + 3]);
+                EACH(lane, 4) sum[i][4 * q + lane] = 0;
+            }
         }
     }
+    if (end - first > TERMS_IN_TURN) ADD_EARLIER
 
     EACH(i, ITEM) EACH(j, ITEM / LANES) {
         const uint row = first_row + WITHIN(y, i), column = first_column + WITHIN(x, j * LANES);

@@ -21,7 +21,10 @@ def _run_step(step: Step, operands: list[np.ndarray], previous: Any) -> np.ndarr
     dtype = _wide(step.compute) if not step.exact else step.compute if rounds else dtypes.carrier(step.compute)
     given = {name: previous if index == PREVIOUS else operands[index] for name, index in step.args}
     args = {
-        name: value if name in ("cond", "indices", "residual_out") else value.astype(dtype, copy=False)
+        # NumPy compares integers of any two types exactly.
+        name: value
+        if name in ("cond", "indices", "residual_out") or dtype == dtypes.WHOLE
+        else value.astype(dtype, copy=False)
         for name, value in given.items()
     }
     if step.op == "concatenate":
@@ -32,6 +35,7 @@ def _run_step(step: Step, operands: list[np.ndarray], previous: Any) -> np.ndarr
 
 class Reference(Implementation):
     name = "reference:numpy"
+    revision = 2
     ops = frozenset(FUNCTIONS)
     layouts = None
     post_ops = None
@@ -45,6 +49,7 @@ class Reference(Implementation):
             f"{family} calls": family not in ("elementwise", "movement"),
             "post-ops": len(problem.post),
             f"{family} elements": elements,
+            "elements widened": 0 if problem.steps[0].exact else elements,
             "post-op elements": problem.result.size * len(problem.post),
             f"{family} products": linear.products(problem),
         }

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from dispatch.core.locks import importing
+
 Array = np.ndarray
 
 
@@ -13,7 +15,8 @@ def per_channel(values: Array, x: Array, channel_axis: int) -> Array:
 
 
 def special(name: str, x: Array) -> Array:
-    import scipy.special
+    with importing:
+        import scipy.special
 
     return getattr(scipy.special, name)(x.astype(np.float64))
 
@@ -42,7 +45,7 @@ def power(a: Array, b: Array) -> Array:
     if a.dtype.kind == "f":
         # NumPy takes a square root for a lone exponent of 0.5, which differs from its power at -0.0 and -inf.
         return np.where((b == 0.5) & ((a == 0) | np.isinf(a)), np.abs(a), np.power(a, b))
-    return np.where(b < 0, np.power(reciprocal(a), 2 - b % 2), np.power(a, np.maximum(b, 0)))
+    return np.power(a, b)
 
 
 def _numpy(name: str) -> Callable[..., Array]:

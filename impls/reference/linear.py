@@ -8,7 +8,6 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from dispatch.core.problem import Problem
-from dispatch.impls import blas_threads
 
 Array = np.ndarray
 Pair = tuple[int, int]
@@ -23,12 +22,16 @@ def products(problem: Problem) -> int:
     return problem.result.size * math.prod(problem.attrs["kernel_size"]) if problem.steps[0].family == "pool" else 0
 
 
-@blas_threads.only_one()
+def _product(a: Array, b: Array) -> Array:
+    """`a @ b` without BLAS, whose threads ignore `set_num_threads`, spin on after a call, and can hang a fork."""
+    first, second = ("...ik", "i") if a.ndim > 1 else ("k", ""), ("...kj", "j") if b.ndim > 1 else ("k", "")
+    return np.einsum(f"{first[0]},{second[0]}->...{first[1]}{second[1]}", a, b)
+
+
 def matmul(a: Array, b: Array, bias: Any = None) -> Array:
-    return a @ b if bias is None else a @ b + bias
+    return _product(a, b) if bias is None else _product(a, b) + bias
 
 
-@blas_threads.only_one()
 def conv2d(
     x: Array,
     weight: Array,
@@ -47,7 +50,7 @@ def conv2d(
     y = np.zeros((batch, groups, outputs // groups, height * width), x.dtype)
     for row, column in np.ndindex(weight.shape[2:]):
         taps = weight[:, :, row, column].reshape(groups, outputs // groups, inputs)
-        y += taps @ windows[..., row, column].reshape(batch, groups, inputs, height * width)
+        y += _product(taps, windows[..., row, column].reshape(batch, groups, inputs, height * width))
     y = y.reshape(batch, outputs, height, width)
     return np.moveaxis(y if bias is None else y + bias[:, None, None], 1, channel_axis)
 

@@ -4,7 +4,6 @@ import hashlib
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 from dispatch.core import files
@@ -13,14 +12,6 @@ from dispatch.core import files
 CAPACITY_BYTES = 256 << 20
 
 _DIGEST_BYTES = 32
-
-
-@cache
-def source_digest() -> str:
-    """Changes with any file that turns a program into code."""
-    here = Path(__file__).parent
-    paths = sorted([*here.glob("*.py"), *here.parent.glob("*.py")])
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 def _is_private(path: Path) -> bool:
