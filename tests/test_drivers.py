@@ -157,7 +157,8 @@ def test_a_drivers_errors_are_ours(cl, device, monkeypatch, function):
     place = dp.devices.find(cl.Context([device.device]))
     monkeypatch.setattr(cl, function, type("Failing", (), {"__new__": fail}))
     with pytest.raises(dp.DeviceError, match="INVALID_CONTEXT"):
-        np.asarray(dp.negative(dp.to_device(NUMBERS, place)))
+        run = dp.describe("take", *[dp.TensorDesc(5, "int32", device=place.name)] * 2).create()
+        np.asarray(run(*[dp.to_device(NUMBERS, place)] * 2))
 
 
 @pytest.mark.parametrize("limit", [128, 32])
@@ -249,4 +250,6 @@ def test_a_device_that_flushes_subnormals_gets_no_host_call_unasked(python, devi
 def test_a_device_without_float64_leaves_long_products_to_the_host(device, monkeypatch):
     monkeypatch.setattr(device, "facts", device.facts._replace(fp64=False))
     assert dp.describe("prod x=f32:160x9@device axis=0", impl="opencl").impl
+    with pytest.raises(dp.Unimplemented, match="over 160 factors"):
+        dp.describe("prod x=f32:161x9@device axis=0", impl="opencl").create()
     assert dp.describe("prod x=f32:100000x9@device axis=0").impl.startswith("numba")

@@ -1,6 +1,8 @@
 """The examples, and the code and tables of the manual."""
 
 import re
+import sys
+import tomllib
 
 import numpy as np
 import pytest
@@ -22,6 +24,20 @@ def test_the_code_of_a_page_runs(page, python, device):
 
 def test_the_table_of_ops_is_the_registrys():
     assert op_table.table() in (ROOT / "docs" / "ops.md").read_text(), "run python -m docs.op_table"
+
+
+def test_every_package_that_is_imported_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    declared = {
+        re.split("[>=]", line)[0] for line in (*project["dependencies"], *project["optional-dependencies"]["plot"])
+    }
+    source = "\n".join(
+        p.read_text() for name in ("dispatch", "impls", "heuristics") for p in (ROOT / name).rglob("*.py")
+    )
+    lines = re.findall(
+        r"^ *(?:import (\w+)[\w.]*(?: as \w+)?(?: +#.*)?$|from (\w+)[\w.]* import )", source, re.MULTILINE
+    )
+    assert {"".join(names) for names in lines} - sys.stdlib_module_names - {"dispatch"} == declared
 
 
 def test_preprocessing(family):

@@ -125,6 +125,15 @@ def test_error_in_ulp_on_the_cpu(name):
     )
 
 
+def test_the_tanh_form_of_gelu_keeps_its_bound_down_the_tail():
+    x = np.linspace(-9.9, -2, 1_000_003, dtype=np.float32)
+    exact = dp.gelu(x.astype(float), "tanh", impl="reference")
+    assert np.abs((dp.gelu(x, "tanh", impl="numba") - exact) / np.spacing(np.float32(exact))).max() <= 16
+    wide = np.linspace(-21, 30, 999)
+    exact = dp.gelu(wide, "tanh", impl="reference")
+    assert mismatch(dp.gelu(wide, "tanh", impl="numba"), exact, 1e-12, np.abs(exact)) is None
+
+
 @pytest.mark.parametrize("name", ["exp", "log", "tanh", "sin", "erf", "gelu", "softplus", "mish", "elu"])
 def test_float64_functions(name):
     x = np.concatenate([np.linspace(-30, 30, 999), [1e-310, 1e-20, 700, -700, 1e300, np.inf, -np.inf, np.nan]])

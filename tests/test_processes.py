@@ -312,8 +312,6 @@ def test_an_upgrade_changes_every_key(tmp_path, monkeypatch):
         lambda: (ours.parent / "approximations.py").write_text(""),
         lambda: monkeypatch.setattr(llvmlite, "__version__", "99"),
         lambda: monkeypatch.setenv("NUMBA_CPU_NAME", "another"),
-        # A free-threaded Python.
-        lambda: monkeypatch.setattr(sys, "abiflags", getattr(sys, "abiflags", "") + "t", raising=False),
     ]
     keys = [(change(), native.toolchain.__wrapped__())[1] for change in changes]
     assert len(set(keys)) == len(changes)

@@ -157,8 +157,9 @@ def test_a_fork_while_another_thread_imports_chooses_or_multiplies(python):
 def test_products_leave_the_threads_of_blas_alone(python):
     code = """
         import threading, threadpoolctl
+        numpys = threadpoolctl.ThreadpoolController().select(user_api="blas")
         def threads():
-            return [pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"][:1]
+            return [pool["num_threads"] for pool in numpys.info()]
         x, seen, stop = np.ones((300, 300), np.float32), set(), []
         def products():
             while not stop:
@@ -224,3 +225,11 @@ def test_a_progress_bar_leaves_multiprocessing_and_the_threads_alone(python):
         assert not [thread for thread in threading.enumerate() if thread.daemon]
     """
     python(code)
+
+
+def test_pythons_of_another_abi_share_no_kernel(python, tmp_path):
+    """The launcher reads objects' headers, which are larger in a free-threaded Python."""
+    for flags in ("", "t"):
+        code = f"import sys, sysconfig; sysconfig.get_config_vars(); sys.abiflags = {flags!r}; dp.relu(np.float32([1]))"
+        python(code, DISPATCH_CACHE_DIR=tmp_path / "shared")
+    assert len(list((tmp_path / "shared" / "kernels").iterdir())) == 2 * 2

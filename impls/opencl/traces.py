@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _VARIABLES = ("PYOPENCL_HOME", "POCL_SIGFPE_HANDLER")
-#: Room for a `struct sigaction`, whose first word is the handler, and for a `Dl_info`, whose second is the library's base.
+#: Room for a `struct sigaction`, whose first word is the handler, and for a `Dl_info`, whose second is a base address.
 _Struct = ctypes.c_void_p * 32
 
 
