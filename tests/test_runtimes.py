@@ -167,17 +167,18 @@ def test_products_leave_the_threads_of_blas_alone(python):
                     if not candidate.reason and candidate.impl not in ("numba:serial", "numba:parallel"):
                         dp.matmul(x, x, impl=candidate.impl)
                 rounds.append(1)
-        with threadpoolctl.threadpool_limits(2):
-            before, rounds = threads(), []
-            workers = [threading.Thread(target=products) for _ in range(2)]
-            [worker.start() for worker in workers]
-            while len(rounds) < 12:
-                seen.update(threads())
-            stop.append(True)
-            [worker.join() for worker in workers]
-            assert sorted(seen) == threads() == before, (seen, before)
+        before, rounds = threads(), []
+        workers = [threading.Thread(target=products) for _ in range(2)]
+        [worker.start() for worker in workers]
+        while len(rounds) < 12:
+            seen.update(threads())
+        stop.append(True)
+        [worker.join() for worker in workers]
+        assert sorted(seen) == threads() == before, (seen, before)
+        with threadpoolctl.threadpool_limits(1):
+            assert threads() == [1]
     """
-    python(code, DISPATCH_EXCLUDE="opencl")
+    python(code, DISPATCH_EXCLUDE="opencl", OPENBLAS_NUM_THREADS=2)
 
 
 @pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="writes x86's control register")
