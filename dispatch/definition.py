@@ -78,7 +78,7 @@ class Arguments(NamedTuple):
     def refuse_lossy_dtype(self, from_any_integer: bool = False) -> None:
         """Operands convert to `dtype=` before the arithmetic, where one would expect it to convert the result.
 
-        So it has to be of their kind or a higher one, as in NumPy. NumPy's reductions take integers to any type.
+        So it has to be of their kind or a higher one, as in NumPy. Its `sum` and `prod` take integers to any type.
         """
         if self.dtype is None:
             return
@@ -172,6 +172,7 @@ def _is_slip(given: str, name: str) -> bool:
 def unknown(kind: str, name: object, known: Iterable[str]) -> ValueError:
     names, given = sorted(known), str(name)[:64].lower()
     close = [other for other in get_close_matches(given, names, cutoff=0.88) if _is_slip(given, other)]
+    close += [other for other in names if sorted(other) == sorted(given)]
     hint = f"did you mean {close[0]!r}?" if close else f"the names are {', '.join(names)}"
     return ValueError(f"unknown {kind} {name!r:.80}; {_ELSEWHERE.get(given, hint) if 'gelu' in names else hint}")
 

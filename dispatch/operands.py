@@ -20,8 +20,6 @@ def _of_pytorch(torch: Any, value: Any, written: bool) -> Any:
     """The tensor without what DLPack refuses or drops: its gradient, and a negation that is still to be done."""
     if written and value.is_neg():
         raise BufferError("it has PyTorch's negative bit, so its memory does not hold its values")
-    if written and value.requires_grad and torch.is_grad_enabled():
-        raise BufferError("it requires a gradient, and there are none here; write it under torch.no_grad()")
     return (value.detach() if value.requires_grad else value).resolve_neg()
 
 
@@ -48,6 +46,8 @@ def checked_target(value: Any, where: str) -> Any:
     """An output as an array or tensor that shares its memory."""
     if not isinstance(value, np.ndarray | Stored | TensorDesc) and not hasattr(value, "__dlpack__"):
         raise TypeError(f"{where} must be an array or a tensor, got {type(value).__name__}")
+    if getattr(value, "requires_grad", False) and "torch" in sys.modules and sys.modules["torch"].is_grad_enabled():
+        raise TypeError(f"{where} requires a gradient, and there are none here; write it under torch.no_grad()")
     return coerce(value, where, written=True)
 
 

@@ -129,7 +129,8 @@ class Primitive:
         if index not in self._with_infinity:
             steps = tuple(own._replace(compute=F64) if own is step else own for own in problem.steps)
             operands = tuple(SCALARS[float] if n == index else desc for n, desc in enumerate(problem.operands))
-            descriptor = Descriptor(replace(problem, steps=steps, operands=operands), self.descriptor.asked)
+            descriptor = Descriptor(replace(problem, steps=steps, operands=operands))
+            descriptor.policy = self.descriptor.policy
             self._with_infinity[index] = Primitive(descriptor, values, out)
         values[index] = math.inf if values[index] > 0 else -math.inf
         return self._with_infinity[index].run(values, out)

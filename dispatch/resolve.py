@@ -8,7 +8,7 @@ import numpy as np
 from dispatch.core import dtypes
 from dispatch.core.desc import HOST, Shape, TensorDesc, contiguous
 from dispatch.core.problem import PREVIOUS, Problem, Step
-from dispatch.definition import OPS, Arguments, Op, Outcome, find_op
+from dispatch.definition import OPS, Arguments, Op, Outcome, unknown
 from dispatch.forcing import current_precision
 from dispatch.operands import coerce, desc_of
 
@@ -60,7 +60,8 @@ def _bind_step(main: Op, main_attrs: Sequence[Any], step: Any) -> Request:
             f"{main.name}: a step of post must be a name, or a tuple that starts with one; got {step!r:.80}"
         )
     name, *given = step
-    op = OPS.get(name) or find_op(name, f"post-op of {main.name}:")
+    if (op := OPS.get(name)) is None:
+        raise unknown(f"post-op of {main.name}:", name, [key for key, other in OPS.items() if other.fusable])
     if not op.fusable:
         raise ValueError(f"{main.name}: {name} cannot be a post-op, as it is not elementwise")
     keywords = given.pop() if given and type(given[-1]) is dict else None

@@ -165,10 +165,10 @@ class Tensor(Stored):
         data, desc = self._on_host()
         data = data.copy(order="K") if desc.constant else data
         if not desc.blocking:
-            return data.transpose(desc.order)
+            return dlpack.exportable(data.transpose(desc.order))
         axis = desc.channel_axis
         order = [place + (place > axis) for place in layout_order(desc.blocking, desc.ndim, axis)]
-        return data.transpose(*order, axis + 1).reshape(physical_shape(desc))
+        return dlpack.exportable(data.transpose(*order, axis + 1).reshape(physical_shape(desc)))
 
     @staticmethod
     def from_physical(buffer: Any, layout: str, shape: Sequence[int], *, channel_axis: int = 1) -> Any:

@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from dispatch import text
 from dispatch.core.desc import TensorDesc, dense_strides
-from dispatch.core.dtypes import is_float, real_dtype
+from dispatch.core.dtypes import BOOL, is_float, real_dtype
 from dispatch.core.errors import FormatError
 from dispatch.core.notation import tensor_text
 from dispatch.core.problem import Problem
@@ -159,7 +161,7 @@ class Line:
         return "".join(f" {name}={each}" for name, flag in (("weight", "C"), ("bias", "H")) if flag in self.flags)
 
     def post_ops(self, shape: Sequence[int]) -> str:
-        words = ""
+        words, destination = "", next((n for n, own in enumerate(self.tensors) if own.name == "dst"), -1)
         for step in filter(None, self.options.get("attr-post-ops", "").split("+")):
             name, *args = step.split(":")
             if name.startswith("eltwise_"):
@@ -170,7 +172,7 @@ class Line:
             elif name == "sum" and [*map(float, args[:2])] not in ([], [1], [1, 0]):
                 raise PassedOver("a sum post-op with a scale or a zero point has no counterpart")
             else:
-                words += f" post={_known({'sum': 'add'}, name, 'post-op')} b={self.tensor(-1, shape)}"
+                words += f" post={_known({'sum': 'add'}, name, 'post-op')} b={self.tensor(destination, shape)}"
         return words
 
     def has_output_of(self, problem: str) -> bool:
@@ -315,13 +317,20 @@ def _with_destination(line: Line, problem: str) -> str:
     """The whole problem: with its post-ops, and the line's own type and layout for the result."""
     usual, own = _described(problem), line.find("dst")
     shape, post = usual.result.shape, line.post_ops(usual.result.shape)
-    if own is None or usual.given_out:
+    if own is None:
         return problem + post
     op, _, rest = problem.partition(" ")
-    dtype = real_dtype(_known(_DTYPES, own.dtype, "data type"), "dst")
-    # oneDNN sums integers in 32 bits, and rounds and saturates at the store.
-    if not is_float(dtype) and (is_float(usual.result.dtype) or (op == "matmul" and dtype.itemsize < 4)):
-        raise PassedOver(f"a {line.primitive} that rounds or saturates to {own.dtype} has no counterpart")
+    dtype, source = real_dtype(_known(_DTYPES, own.dtype, "data type"), "dst"), usual.operands[0].dtype
+    # oneDNN computes in 32 bits, and rounds and saturates at the store. Picking or moving elements needs neither.
+    step = usual.steps[0]
+    picks = not post and (step.exact or op in ("max", "min", "max_pool2d"))
+    fits = (
+        step.dtype == BOOL or np.can_cast(source, dtype) if picks else dtype.itemsize == 4 and not is_float(step.dtype)
+    )
+    if not is_float(dtype) and not fits:
+        raise PassedOver(f"rounding or saturating to {own.dtype} has no counterpart")
+    if usual.given_out:
+        return problem + post
     problem = f"{op}{f' dtype={dtype}' * (dtype != usual.result.dtype)} {rest}{post}"
     result = _tensor(own.dtype, own.tag, shape, own.strides)
     return problem + f" out={result}" * (result != tensor_text(_described(problem).result))

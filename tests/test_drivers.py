@@ -3,6 +3,7 @@
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -70,26 +71,48 @@ def test_a_bad_value_that_nobody_reads_raises_once_at_the_next_wait(cl):
 PARTS = [np.s_[0], np.s_[1], np.s_[4], np.s_[:, 0], np.s_[:, 3]]
 
 
-@settings(max_examples=25)
+@settings(max_examples=60)
 @given(st.lists(st.tuples(st.sampled_from(["bad", "good", "copy"]), *[st.sampled_from(PARTS)] * 2), max_size=6))
 def test_only_the_parts_of_a_buffer_that_were_spoilt_raise(cl, device, steps):
     x, memory = dp.to_device(NUMBERS), dp.to_device(np.zeros((5, 5), np.int32))
-    spoilt, touched = np.zeros((2, 5, 5), bool)
+    spoilt = np.zeros((5, 5), bool)
     for kind, source, target in steps:
         if kind == "copy":
             dp.negative(memory[source], out=memory[target])
         else:
             dp.take(x, x + (kind == "bad"), out=memory[target])
         spoilt[target] = spoilt[source].any() if kind == "copy" else kind == "bad"
-        touched[target] |= touched[source].any() if kind == "copy" else kind == "bad"
-    for part in PARTS:
-        assert spoilt[part].any() <= is_bad(memory[part]) <= touched[part].any()
-    memory[...] = 1
+    assert [is_bad(memory[part]) for part in PARTS] == [spoilt[part].any() for part in PARTS]
+    for row in memory:
+        row[...] = 1
     assert not is_bad(memory)
-    try:
+    with suppress(IndexError):  # For the calls whose results were overwritten unread.
         dp.synchronize()
-    except IndexError:
-        assert touched.any()
+
+
+def test_a_wait_raises_for_the_one_bad_call_that_no_read_has(cl):
+    x = dp.to_device(NUMBERS)
+    first = dp.take(x, x + 1)
+    assert not is_bad(dp.take(x, x))
+    dp.take(x, x + 1)
+    assert is_bad(first)
+    with pytest.raises(IndexError):
+        dp.synchronize()
+
+
+def test_many_checked_rows_of_one_buffer(cl):
+    x, rows = dp.to_device(NUMBERS), dp.empty((70, 5), "int32")
+    for n in range(70):
+        dp.take(x, x + (n % 8 == 0), out=rows[n])
+    assert [is_bad(row) for row in rows] == [n % 8 == 0 for n in range(70)]
+
+
+def test_two_tensors_over_a_users_array_share_its_fault(cl, own_queue):
+    import pyopencl.array
+
+    x, theirs = dp.to_device(NUMBERS, own_queue), pyopencl.array.to_device(own_queue, NUMBERS)
+    written = dp.take(x, x + 1, out=dp.Tensor.from_physical(theirs, "nchw", (5,)))
+    assert is_bad(written) and is_bad(dp.Tensor.from_physical(theirs, "nchw", (5,)))
 
 
 def test_more_checks_than_the_table_of_faults_has_room_for(cl, monkeypatch):

@@ -68,11 +68,12 @@ def test_a_pool_lends_no_block_twice_and_keeps_its_bounds(steps, capacity):
     for step in steps:
         if step > 0:
             alive.append(own.take(step))
+            alive[-1].asked = step
             assert step <= len(alive[-1].block) <= 2 * step
         elif alive:
             del alive[step % len(alive)]
         used = sum(len(holder.block) for holder in alive)
-        peak = max(peak, used)
+        peak = max(peak, sum(holder.asked for holder in alive))
         assert len({id(holder.block) for holder in alive}) == len(alive)
         assert own.idle_bytes <= capacity and own.idle_bytes + used <= 2 * peak + 3
 

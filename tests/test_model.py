@@ -334,10 +334,12 @@ ONEDNN_LINES = {
     ),
     _matmul(src=BF16, wei=BF16, dst=("f32", "ab")): "matmul a=bf16:4x8 b=bf16:8x2 dtype=f32",
     _matmul(src=S8, wei=S8, dst=S32): "matmul a=i8:4x8 b=i8:8x2 dtype=i32",
-    _matmul(src=S8, wei=S8, dst=S8): "a matmul that rounds or saturates to s8 has no counterpart",
+    _matmul(src=S8, wei=S8, dst=S8): "rounding or saturating to s8 has no counterpart",
     _matmul(src=BF16, wei=("bf16", "BA16a64b"), bia=BF16, dst=("bf16", "ba")).replace(" dst", "_mask3 dst"): (
         "matmul a=bf16:4x8 b=bf16:8x2:const bias=bf16:4x2 out=bf16:4x2:s1,4"
     ),
+    f"reorder,x,undef,{_memory(src=BF16, dst=S8)},,,4x8": "rounding or saturating to s8 has no counterpart",
+    f"reorder,x,undef,{_memory(src=S8, dst=S32)},,,4x8": "astype x=i8:4x8 dtype=i32 out=i32:4x8",
     ELTWISE.format("16x1", "relu alpha:0 beta:0"): "relu x=f32:4x8:s16,1",
     ELTWISE.format("", "swish alpha:1.702 beta:0"): "swish with other parameters than the usual has no counterpart",
 }

@@ -135,6 +135,31 @@ def test_a_fork_while_another_thread_compiles(python, tmp_path):
 
 
 @linux
+def test_ctrl_c_while_a_fork_waits_arrives_after_it(python):
+    code = """
+    from dispatch.core import locks
+    def compile_():
+        with locks.compiling:
+            begun.set()
+            while signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                time.sleep(0.01)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.2)
+    begun = threading.Event()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Thread(target=compile_, daemon=True).start()
+    begun.wait()
+    try:
+        if not (child := os.fork()):
+            os._exit(0 if dp.negative(np.float32([2]), impl="numba") == -2 else 1)
+        time.sleep(60)
+    except KeyboardInterrupt:
+        print(os.waitpid(child, 0)[1])
+    """
+    assert python(FORKS + code, timeout=120).stdout == "0\n"
+
+
+@linux
 def test_a_fork_while_another_thread_imports_chooses_or_multiplies(python):
     code = """
     x, stop = np.ones((300, 300)), []
@@ -197,6 +222,14 @@ def test_all_threads_follow_the_callers_floating_point_mode(python):
                 results = dp.multiply(x, 1e-10, impl="numba:parallel"), dp.multiply(x[:9] * 1e30, tiny, impl="numba")
                 assert [np.count_nonzero(r.view(np.int32)) for r in results] == [0 if on else r.size for r in results]
             dp.cache_clear()
+        flush(False)
+        # Transformed weights are a quarter of these, and so subnormal.
+        image = np.full((1, 8, 4, 4), 1e30, np.float32)
+        weight = dp.constant(np.float32(np.full((8, 8, 3, 3), 2e-38) * np.eye(3)))
+        for on in (True, False):
+            flush(on)
+            y = dp.conv2d(image, weight, impl="numba:winograd2-serial")
+        assert np.allclose(y, 24 * 2e-8, atol=0)
     """
     python(code)
 

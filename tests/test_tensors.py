@@ -158,3 +158,18 @@ def test_a_pooled_device_buffer_is_not_reused_under_a_view_or_a_queued_kernel(de
             x = x + 1
     assert (np.asarray(view) == 1).all()
     assert (np.asarray(x) == 50).all()
+
+
+@pytest.mark.parametrize("place", ["cpu", "opencl"])
+def test_a_finaliser_in_a_cycle_finds_its_tensor_whole(place, device):
+    class Owner:
+        def __del__(self):
+            others = [dp.negative(self.tensor, impl=impl) for _ in range(3)]
+            seen.extend(np.asarray(tensor)[0] for tensor in (self.tensor, others[0]))
+
+    seen, owner, impl = [], Owner(), "numba" if place == "cpu" else "opencl"
+    size = 100_000 if place == "cpu" else 500
+    owner.cycle, owner.tensor = owner, dp.negative(dp.to_device(np.ones(size, np.float32), place), impl=impl)
+    del owner
+    gc.collect()
+    assert seen == [-1, 1]

@@ -26,6 +26,7 @@ MAX_COVERS = 4
 #: What a form counts as at least, for the objects around it.
 LEAST_FORM_BYTES = 1024
 
+_SUBNORMAL = np.array(1, np.int64).view(np.float64).item()
 _forms_lock = fork_safe_lock()
 
 
@@ -124,10 +125,12 @@ def form_keeper(name: Hashable, make: Callable[[np.ndarray], Any]) -> Callable[[
                 weakref.ref(owner_of(view)),
                 (name, view.shape, view.strides, view.ctypes.data),
             )
-        if kept := memory().forms.get(key):
+        # A form that was made while the thread flushed subnormals has lost them.
+        own = key, _SUBNORMAL * 1.0 == 0
+        if kept := memory().forms.get(own):
             return kept[0]
         form = make(view)
-        memory().keep(key, form, view.nbytes)
+        memory().keep(own, form, view.nbytes)
         return form
 
     return form_of

@@ -6,8 +6,11 @@ and the one that gevent puts into `threading` is such a lock.
 
 import _thread
 import os
+import signal
 import sys
+import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -30,30 +33,48 @@ def fork_safe_lock() -> Any:
 #: for a module that was being imported, or for a compiler in mid-work. `importing` is for imports inside functions.
 compiling, importing = _thread.RLock(), _thread.RLock()
 _held_for_fork: list[Any] = []
+_missed: list[int] = []
 
 
 def numba_lock() -> Any:
     """The lock of numba's compiler, if that is loaded. The program's own functions are compiled under it too."""
-    return getattr(sys.modules.get("numba.core.compiler_lock"), "global_compiler_lock", None)
+    return getattr(getattr(sys.modules.get("numba.core.compiler_lock"), "global_compiler_lock", None), "_lock", None)
+
+
+def _hold_for_fork(lock: Any) -> None:
+    if not lock.acquire(False):
+        # Python drops what a signal handler raises in a fork's hook. So signals are only noted, and sent again later.
+        is_main = threading.get_ident() == threading.main_thread().ident
+        numbers = [number for number in signal.valid_signals() if is_main and callable(signal.getsignal(number))]
+        handlers = {number: signal.signal(number, lambda number, _: _missed.append(number)) for number in numbers}
+        lock.acquire()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    _held_for_fork.append(lock)
 
 
 def _before_fork() -> None:
     # In the order in which a compile takes them. numba may only be loaded while we wait for the first.
-    compiling.acquire()
-    _held_for_fork.append(compiling)
+    _hold_for_fork(compiling)
     for lock in filter(None, (numba_lock(), importing)):
-        lock.acquire()
-        _held_for_fork.append(lock)
+        _hold_for_fork(lock)
 
 
-def _after_fork() -> None:
+def _after_fork(in_parent: bool) -> None:
     locks, _held_for_fork[:] = _held_for_fork[::-1], ()
     for lock in locks:
         lock.release()
+    while _missed:
+        number = _missed.pop()
+        if in_parent:
+            # By then the other libraries' hooks have run too.
+            threading.Timer(0.05, os.kill, (os.getpid(), number)).start()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=partial(_after_fork, True), after_in_child=partial(_after_fork, False)
+    )
 
 
 class cached_property(Generic[T]):

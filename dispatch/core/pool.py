@@ -13,10 +13,12 @@ PERIOD = 512
 class _Loan(weakref.ref[Any]):
     """A weak reference to the object that holds a block. `block` is None once the pool no longer wants it back."""
 
-    __slots__ = ("block", "nbytes")
+    __slots__ = ("asked", "block", "nbytes")
     __hash__, __eq__ = object.__hash__, object.__eq__
     block: Any
+    #: The size of the block, and the size that was asked for.
     nbytes: int
+    asked: int
 
 
 class Pool:
@@ -38,7 +40,7 @@ class Pool:
         self._given_away: set[_Loan] = set()
         self._ended: list[_Loan] = []
         self._on_end = self._ended.append
-        self._idle_bytes = self._lent_bytes = self._in_use = 0
+        self._idle_bytes = self._lent_bytes = self._in_use = self._asked = 0
         self._peak = self._earlier_peak = self._requests = 0
         self._lock = fork_safe_lock()
 
@@ -65,19 +67,21 @@ class Pool:
                 self._take_back()
             self._requests += 1
             if not self._requests % PERIOD:
-                self._earlier_peak, self._peak = self._peak, self._in_use
+                self._earlier_peak, self._peak = self._peak, self._asked
                 self._trim(self._allowed(0))
-            if self._in_use + nbytes > self._peak:
-                self._peak = self._in_use + nbytes
+            asked = nbytes
+            if self._asked + asked > self._peak:
+                self._peak = self._asked + asked
             if nbytes not in self._idle:
                 nbytes = self._find_room(nbytes)
             block = self._pop(nbytes) if nbytes in self._idle else self._new(nbytes)
             holder = self._wrap(block)
             loan = _Loan(holder, self._on_end)
-            loan.block, loan.nbytes = block, nbytes
+            loan.block, loan.nbytes, loan.asked = block, nbytes, asked
             self._lent[loan] = None
             self._lent_bytes += nbytes
             self._in_use += nbytes
+            self._asked += asked
             while self._lent_bytes + self._idle_bytes > self.capacity and self._lent:
                 self._give_away(loan if nbytes > self.capacity and loan in self._lent else next(iter(self._lent)))
         return holder
@@ -87,23 +91,23 @@ class Pool:
         with self._lock:
             self._take_back()
             self._trim(0)
-            self._earlier_peak = self._peak = self._in_use
+            self._earlier_peak = self._peak = self._asked
 
     def _take_back(self) -> None:
         while self._ended:
             loan = self._ended.pop()
+            self._in_use -= loan.nbytes
+            self._asked -= loan.asked
             if loan in self._lent:
                 del self._lent[loan]
-                self._in_use -= loan.nbytes
                 self._lent_bytes -= loan.nbytes
                 self._idle_bytes += loan.nbytes
                 if loan.nbytes in self._idle:
                     self._idle[loan.nbytes].append(loan.block)
                 else:
                     self._idle[loan.nbytes] = [loan.block]
-            elif loan in self._given_away:
-                self._in_use -= loan.nbytes
-                self._given_away.remove(loan)
+            else:
+                self._given_away.discard(loan)
 
     def _pop(self, nbytes: int) -> Any:
         blocks = self._idle[nbytes]

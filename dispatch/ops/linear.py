@@ -107,7 +107,7 @@ def _pool(args: Arguments) -> Outcome:
     attrs = {"kernel_size": kernel, "stride": stride, "padding": padding, "ceil_mode": ceil_mode, "channel_axis": axis}
     if args.op == "avg_pool2d":
         return Outcome(shape, *args.float_types(x.dtype), x, tuple(attrs.items()))
-    args.refuse_lossy_dtype(from_any_integer=True)
+    args.refuse_lossy_dtype()
     return Outcome(shape, x.dtype, x.dtype if args.dtype is None else args.dtype, x, tuple(attrs.items()))
 
 

@@ -93,7 +93,8 @@ def _take(args: Arguments) -> Outcome:
     if indices.dtype.kind not in "iu":
         raise TypeError(f"take: indices must be integers, got {indices.dtype}")
     if indices.size and not (x.size if axis is None else x.shape[axis]):
-        raise IndexOutOfRange(f"take: indices point into axis {axis} of x, which is empty (shape {x.shape})")
+        place = "x" if axis is None else f"axis {axis} of x"
+        raise IndexOutOfRange(f"take: indices point into {place}, which is empty (shape {x.shape})")
     if axis is None:
         return _moved(args, indices.shape, None, ("axis", None))
     return _moved(args, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x, ("axis", axis))

@@ -25,7 +25,7 @@ def _reduction(name: str) -> Op:
                 usual, largest = dtypes.I64, length - 1
             else:
                 usual = x.dtype
-                args.refuse_lossy_dtype(from_any_integer=True)
+                args.refuse_lossy_dtype()
             compute, dtype = x.dtype, usual if args.dtype is None else args.dtype
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdims or axis not in axes]
         return Outcome(tuple(shape), compute, dtype, x, (("axis", axes), ("keepdims", keepdims)), largest=largest)

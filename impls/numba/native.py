@@ -84,7 +84,7 @@ def _apart_from_signals(work: Callable[[], None]) -> None:
 
     # A caller that is itself inside numba's compiler holds the lock that another thread would wait for.
     lock = numba_lock()
-    if threading.get_ident() != threading.main_thread().ident or (lock and lock.is_locked()):
+    if threading.get_ident() != threading.main_thread().ident or (lock and lock._is_owned()):
         return work()
     try:
         threading.Thread(target=run, name="dispatch-compiler").start()

@@ -52,6 +52,8 @@ class Mark(NamedTuple):
     desc: TensorDesc
     offset: int
     doubt: Doubt
+    #: If only some of a failed call's values are left, a stand-in for the buffer that is not 0 where they are.
+    left: np.ndarray | None = None
 
 
 def _either(first: Doubt | None, second: Doubt | None) -> Doubt | None:
@@ -63,12 +65,18 @@ def _either(first: Doubt | None, second: Doubt | None) -> Doubt | None:
     return second if second.batch.settled else Doubt(first.batch, first.calls | second.calls)
 
 
+def _within(memory: np.ndarray, part: Mark | Stored) -> np.ndarray:
+    """The place of a tensor in bytes on the host that stand for its buffer."""
+    return arrays.shifted(memory.view(part.desc.dtype), part.offset, part.desc)
+
+
 def _overlaps(mark: Mark, tensor: Stored) -> bool:
+    if mark.left is not None:
+        return bool(_within(mark.left, tensor).any())
     if mark.desc is tensor.desc and mark.offset == tensor.offset:
         return True
-    # Arrays at the same distances from one byte of the host's. NumPy only compares their addresses.
-    first, second = (arrays.shifted(_ORIGIN.view(part.desc.dtype), part.offset, part.desc) for part in (mark, tensor))
-    return arrays.share_memory(first, second)
+    # NumPy only compares the addresses, so these need not exist.
+    return arrays.share_memory(_within(_ORIGIN, mark), _within(_ORIGIN, tensor))
 
 
 def _covers(tensor: Stored, mark: Mark) -> bool:
@@ -87,7 +95,7 @@ class Faults:
         self.possible = False
         self._fetch, self._clear, self._batch = fetch, clear, Batch()
         self._table_is_dirty = False
-        #: `doubt` has a thread's calls since it last synchronised.
+        #: `doubts` has a thread's calls since it last synchronised, by batch.
         self._thread: Any = threading.local()
 
     def begin_check(self) -> Doubt:
@@ -99,22 +107,46 @@ class Faults:
             self._table_is_dirty = False
         self.possible, batch = True, self._batch
         own, batch.count = Doubt(batch, 1 << batch.count), batch.count + 1
-        self._thread.doubt = _either(self._unreported(), own)
+        earlier = self._unreported()
+        latest = _either(earlier.pop(), own) if earlier and earlier[-1].batch is batch else own
+        self._thread.doubts = [*earlier[-MOST_MARKS:], latest]
         return own
 
     def pass_on(self, doubt: Doubt | None, operands: Iterable[Stored], outputs: Iterable[Stored]) -> None:
-        """Mark the outputs of a call with its own doubt and those of its operands, in place of what they had."""
+        """Mark the outputs of a call with its own doubt and those of its operands, in place of what they had.
+
+        The call's kernels have to be queued, as this may fetch the table.
+        """
         for tensor in operands:
             if tensor.data.marks:
                 doubt = _either(doubt, self._doubt_of(tensor))
         for tensor in outputs:
             memory = tensor.data
             if memory.marks:
-                memory.marks = [m for m in memory.marks if not (m.doubt.is_cleared or _covers(tensor, m))]
+                memory.marks = [rest for mark in memory.marks if (rest := self._after_writing(mark, tensor, doubt))]
             if doubt is not None and not doubt.is_cleared:
                 memory.marks = [*memory.marks, Mark(tensor.desc, tensor.offset, doubt)]
                 if len(memory.marks) > MOST_MARKS:
                     self._settle()
+
+    def _after_writing(self, mark: Mark, tensor: Stored, doubt: Doubt | None) -> Mark | None:
+        """What is left of a mark when `tensor` is written with values that have `doubt`."""
+        if mark.doubt.is_cleared or _covers(tensor, mark):
+            return None
+        inherits = doubt is not None and doubt.batch is mark.doubt.batch and not mark.doubt.calls & ~doubt.calls
+        if inherits or not _overlaps(mark, tensor):
+            return mark
+        # Keeping track of single elements is slow, so first see whether the call failed at all.
+        if not mark.doubt.batch.settled:
+            self._settle()
+        if mark.doubt.is_cleared:
+            return None
+        left = mark.left
+        if left is None:
+            left = np.zeros(-(-tensor.data.buffer.size // _ORIGIN.size) * _ORIGIN.size, np.uint8)
+            _within(left, mark)[...] = 1
+        _within(left, tensor)[...] = 0
+        return mark._replace(left=left) if left.any() else None
 
     def verify(self, tensor: Stored) -> None:
         """Raise if the tensor was made by a call that failed, or from the result of one."""
@@ -123,12 +155,13 @@ class Faults:
 
     def verify_own_calls(self) -> None:
         """Raise if one of this thread's calls failed since it last asked, unless a read has said so."""
-        doubt, self._thread.doubt = self._unreported(), None
-        self._raise(doubt)
+        doubts, self._thread.doubts = self._unreported(), ()
+        for doubt in doubts:
+            self._raise(doubt)
 
-    def _unreported(self) -> Doubt | None:
-        doubt: Doubt | None = getattr(self._thread, "doubt", None)
-        return doubt and Doubt(doubt.batch, doubt.calls & ~doubt.batch.reported)
+    def _unreported(self) -> list[Doubt]:
+        own = (Doubt(batch, calls & ~batch.reported) for batch, calls in getattr(self._thread, "doubts", ()))
+        return [doubt for doubt in own if not doubt.is_cleared]
 
     def _doubt_of(self, tensor: Stored) -> Doubt | None:
         doubt = None

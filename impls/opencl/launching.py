@@ -17,6 +17,7 @@ from dispatch.core.problem import Problem
 from dispatch.impls.lowering.views import NO_MEMORY
 from dispatch.impls.opencl import arrange, source
 from dispatch.impls.opencl.arrange import NUMBER, Arrangement
+from dispatch.impls.opencl.faults import Doubt
 from dispatch.impls.opencl.runtime import OpenClDevice
 
 #: With more, only one group of 256 fits the 65,536 registers of a compute unit, and a product takes a fifth longer.
@@ -87,13 +88,12 @@ def bind(device: OpenClDevice, problem: Problem, launches: Sequence[Bound], scra
     outputs = [len(problem.operands), *([] if problem.written is None else [problem.written])]
     operands = [n for n, desc in enumerate(problem.operands) if desc.device != HOST and n not in outputs]
 
-    def note_doubts(tensors: Sequence[Any]) -> None:
-        own = faults.begin_check() if checking else None
+    def begin_check() -> Doubt:
+        own = faults.begin_check()
         for launch in checking:
-            assert own is not None
             launch.compiled.set_buffer(launch.checks, device.fault_table)
             launch.compiled.set_bytes(launch.checks + 1, struct.pack("I", own.calls.bit_length() - 1))
-        faults.pass_on(own, [tensors[n] for n in operands], [tensors[n] for n in outputs])
+        return own
 
     def kernel(*tensors: Any) -> None:
         if scratch_bytes:
@@ -103,8 +103,7 @@ def bind(device: OpenClDevice, problem: Problem, launches: Sequence[Bound], scra
                 if device.is_profiling and not events:
                     device.switch_queue(profiled=False)
                 queue = device.queue
-                if checking or faults.possible:
-                    note_doubts(tensors)
+                own = begin_check() if checking else None
                 for launch in launches:
                     # Only the arguments that differ from those of the kernel's last launch are set.
                     compiled, words = launch.compiled, launch.offsets.copy()
@@ -128,6 +127,8 @@ def bind(device: OpenClDevice, problem: Problem, launches: Sequence[Bound], scra
                         events.get(threading.get_ident(), []).append(event)
                 if device.needs_flush:
                     queue.flush()
+                if faults.possible:
+                    faults.pass_on(own, [tensors[n] for n in operands], [tensors[n] for n in outputs])
             except BaseException as error:
                 # Ctrl-C can come between setting an argument and noting it.
                 for launch in launches:

@@ -3,8 +3,9 @@
 import itertools
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Sequence
-from functools import partial, wraps
+from functools import wraps
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -35,13 +36,22 @@ class Memory:
     """A buffer. One from the pool returns there, which is safe while kernels use it, as the one queue is in order."""
 
     __slots__ = ("__weakref__", "address", "buffer", "marks", "owner", "serial")
-    #: What has to live as long as the buffer, if it is a user's.
-    owner: Any
 
-    def __init__(self, block: tuple[Any, int, int]) -> None:
+    def __init__(self, block: tuple[Any, int, int], owner: Any = None) -> None:
         #: The buffer, what all buffers over the same memory have alike, and a number that no other buffer ever has.
         self.buffer, self.address, self.serial = block
+        #: What has to live as long as the buffer is in use: its lease from the pool, or the user's own memory.
+        self.owner = owner
         self.marks: Sequence[faults.Mark] = ()
+
+
+def _lease(block: tuple[Any, int, int]) -> np.ndarray:
+    """An array, as the cycle collector never takes one for garbage. It ends weak references before it runs finalisers,
+    which may still use a tensor.
+    """
+    lease = np.empty(1, object)
+    lease[0] = block
+    return lease
 
 
 def _reported(function: Function) -> Function:
@@ -93,13 +103,14 @@ class OpenClDevice(Device):
         own = self.facts.kind == "gpu" and not self.facts.shares_memory
         room = device.global_mem_size if own else min(device.global_mem_size, host.memory_bytes())
         # A GPU's driver waits for its kernels when it allocates or releases, so there more may be idle.
-        self.pool = Pool(self._new_block, Memory, min(room // 8, 8 << 30), slack=room // 256 if own else 16 << 20)
+        self.pool = Pool(self._new_block, _lease, min(room // 8, 8 << 30), slack=room // 256 if own else 16 << 20)
         #: Held for all work on the queue. Kernel arguments need that, and NVIDIA's driver was seen to crash without.
         self.lock = fork_safe_lock()
         #: While `timed` runs, the events of each thread's kernels.
         self.events: dict[int, list[Any]] = {}
         self.faults = faults.Faults(self._fetch_faults, self._clear_faults)
         self.forked = False
+        self._adopted: dict[tuple[int, int], Callable[[], Memory | None]] = {}
         self._kernels: dict[str, Compiled] = {}
         self._build_lock = fork_safe_lock()
         _devices.append(self)
@@ -142,7 +153,8 @@ class OpenClDevice(Device):
 
     def allocator(self, nbytes: int) -> Callable[[], Memory]:
         size = Pool.size_class(nbytes)
-        return partial(self.pool.take, size if size <= self.facts.max_allocation else nbytes)
+        size, take = size if size <= self.facts.max_allocation else nbytes, self.pool.take
+        return lambda: Memory((lease := take(size))[0], lease)
 
     def release_idle(self) -> None:
         self.pool.clear()
@@ -180,13 +192,18 @@ class OpenClDevice(Device):
             return self.allocator(0)(), 0
         if isinstance(data, cl.SVMPointer):
             # OpenCL makes a buffer over shared virtual memory use that very memory.
-            memory = Memory((data.as_buffer(self.context), data.svm_ptr, next(_serials)))
+            block = data.as_buffer(self.context), data.svm_ptr, next(_serials)
         elif (parent := data.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)) is not None:
             # Overlap can only be seen within one buffer.
-            memory, start = Memory(_block(parent)), start + data.get_info(cl.mem_info.OFFSET)
+            block, start = _block(parent), start + data.get_info(cl.mem_info.OFFSET)
         else:
-            memory = Memory(_block(data))
-        memory.owner = data
+            block = _block(data)
+        # All tensors over one buffer share its marks.
+        with self.lock:
+            self._adopted = {key: known for key, known in self._adopted.items() if known()}
+            key = block[1], block[0].size
+            memory = self._adopted.get(key, lambda: None)() or Memory(block, data)
+            self._adopted[key] = weakref.ref(memory)
         return memory, start
 
     @_reported
