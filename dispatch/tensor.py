@@ -32,7 +32,7 @@ def _overrides_ufuncs(value: Any) -> bool:
 def _operator(op: str, reflected: bool = False, in_place: bool = False) -> Callable[..., Any]:
     def method(self: "Tensor", other: Any) -> Any:
         operands = (other, self) if reflected else (self, other)
-        if type(other) is Tensor or not _overrides_ufuncs(other):
+        if type(other) in (Tensor, float, int) or not _overrides_ufuncs(other):
             return getattr(dispatch, op)(*operands, out=self if in_place else None)
         # As an array's operators do (NEP 13).
         if other.__array_ufunc__ is None and not in_place:
