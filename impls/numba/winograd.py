@@ -8,6 +8,7 @@ leaves its rounding errors, so that form needs precision "fast". In both, an inf
 sooner. So a call in which any output is not finite is done again as a direct product.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, reduce
 from typing import Any, NamedTuple
@@ -36,8 +37,9 @@ from dispatch.impls.program import Program, Tap
     SPREAD, GATHER, MAP, ARGUMENTS, IMAGE_BUFFER, IMAGE_OFFSET, BATCH_STRIDE, ROW_STRIDE, COLUMN_STRIDE,
     IMAGE_HEIGHT, IMAGE_WIDTH, TOP, LEFT, SIDE, HEIGHT, OUTPUTS, DOWN, ACROSS, STRIP, STRIPS, PARTS, SHARES,
     GROUPS, GROUP_PANELS, TURNED, SPREAD_PITCH, SPREAD_STEP, SUMS_STEP, LINE_STEP,
-    ZEROS, MAP_TABLE, SOURCES, STARTS, SPREAD_AREA, SUMS_AREA, LINES_AREA, MAP_WORKSPACE, TABLE_WORDS,
-) = range(BLOCK_WORDS, BLOCK_WORDS + 38)  # fmt: skip
+    RESULT_BUFFER, RESULT_BATCH_STRIDE, RESULT_ROW_STRIDE, RESULT_PIXEL, IMAGE_PIXEL,
+    ZEROS, MAP_TABLE, SOURCES, STARTS, WANTED, SPREAD_AREA, SUMS_AREA, LINES_AREA, MAP_WORKSPACE, TABLE_WORDS,
+) = range(BLOCK_WORDS, BLOCK_WORDS + 44)  # fmt: skip
 
 #: For each side of a patch's outputs, where the polynomials are evaluated. Points near 1 in size lose the fewest bits.
 POINTS = {2: (0.0, 1.0, -1.0), 4: (0.0, 0.625, -0.625, 1.5, -1.5)}
@@ -97,8 +99,10 @@ class Patches(NamedTuple):
     """
 
     side: int
+    #: The image and the result, over (batch, channels, height, width).
     image: View
-    #: The image's batch, channels, height and width, and the result's.
+    target: View
+    #: Their sizes.
     shape: tuple[int, ...]
     result: tuple[int, ...]
     padding: tuple[int, ...]
@@ -180,7 +184,7 @@ def recipe(problem: Problem, side: int, thread_count: int) -> Recipe:
     nest, block = Nest(tuple(view.offset for view in slots), axes, []), (division[0] * side, wide)
     finish = blocking.finishing(epilogue, views, nest, block, F32, len(problem.operands) + 4)
     registers, padding = blocking.for_rows(registers, division[2]), problem.attrs["padding"]
-    patches = Patches(side, image, shape, result, padding, registers, group_panels, *division, *finish)
+    patches = Patches(side, image, views["result"], shape, result, padding, registers, group_panels, *division, *finish)
     return Recipe(packing[0], packing[1], plan, patches)
 
 
@@ -215,6 +219,12 @@ def _job(patches: Patches, arguments: int) -> threads.Job:
     words += (-(-height // side), -(-width // side), patches.strip, patches.strips, patches.parts, patches.shares)
     words += (-(-outputs // wide), patches.group_panels, patches.turned)
     words += (spread_pitch, spread_step, sums_step, line_step)
+    # Pixels are prefetched if they are unlikely to be in the cache, and lie one after the other. Else their size is 0.
+    result, size = patches.target, patches.epilogue.launch.program.itemsizes[0]
+    far = 4 * math.prod(patches.shape) + size * math.prod(patches.result) > host.facts().l3_bytes // 8
+    words += (result.buffer, size * result.strides[0], size * result.strides[2])
+    words += (size * outputs * (far and result.strides[3] == outputs and patches.shares == 1),)
+    words += (4 * inputs * (far and image.strides[3] == inputs),)
     zeros = [0] * -(-inputs // 2)
     words += (8 * TABLE_WORDS, 8 * (TABLE_WORDS + len(zeros)))
     ends = blocking.ends_of(
@@ -222,6 +232,7 @@ def _job(patches: Patches, arguments: int) -> threads.Job:
             8 * (blocking.STATE_WORDS + arguments + 2),
             8 * points,
             8 * (rows + registers.rows),
+            16 * 2 * side * -(-patches.strips // patches.parts),
             points * spread_step,
             points * sums_step * (1 + (inputs > blocking.TERMS_IN_BLOCK)),
             side * line_step,
@@ -261,6 +272,7 @@ class Winograd(Tiled):
         amounts = load_of(patches.epilogue).amounts | matrix.sums_amounts(tiles, inputs, registers)
         amounts["bytes of block edges"] = 4 * points * inputs * (count * groups + outputs * patches.parts)
         amounts["elements transformed"] = points * count * (inputs * patches.shares + panels * registers.width)
+        amounts["patch points"] = points * count * (patches.shares + groups)
         footprint = 4 * (points * inputs * outputs + batch * height * width * (inputs + outputs))
         return Load(patches.parts * patches.shares, footprint, amounts)
 

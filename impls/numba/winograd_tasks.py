@@ -12,7 +12,7 @@ from dispatch.impls.numba import winograd as at
 from dispatch.impls.numba.compiler import WORD, hook, inline
 from dispatch.impls.numba.memory import advanced, read, write
 from dispatch.impls.numba.skeletons import entry, lesser, quotient, run_kernel
-from dispatch.impls.numba.tile import fill_block, poke
+from dispatch.impls.numba.tile import fetch, fill_block, poke
 from dispatch.impls.numba.vectors import Evaluator, any_lane
 
 
@@ -113,6 +113,41 @@ def spread_strips(table: int, images: int, workspace: int, first: int, end: int)
 
 
 @inline
+def want_lines(table: int, wanted: int, first: int, end: int, origin: int, batch: int, row: int, pixel: int) -> int:
+    """From `wanted` on, list the address and the bytes of each line of pixels of some strips. Gives the list's end."""
+    side, place = entry(table, at.SIDE), wanted
+    for strip in range(first, end if pixel else first):
+        image, top, number, count = place_of(table, strip)
+        for line in range(top, top + side):
+            poke(place, 0, origin + image * batch + line * row + number * entry(table, at.STRIP) * side * pixel)
+            poke(place, 1, count * side * pixel)
+            place += 16
+    return place
+
+
+@inline
+def want_ahead(table: int, pointers: int, images: int, wanted: int, first: int, end: int) -> int:
+    """The products leave the memory idle. List what to fetch meanwhile: these results, and the next task's pixels."""
+    result, pixel = entry(pointers, entry(table, at.RESULT_BUFFER)), entry(table, at.RESULT_PIXEL)
+    batch, row = entry(table, at.RESULT_BATCH_STRIDE), entry(table, at.RESULT_ROW_STRIDE)
+    middle = want_lines(table, wanted, first, end, result, batch, row, pixel)
+    batch, row, pixel = entry(table, at.BATCH_STRIDE), entry(table, at.ROW_STRIDE), entry(table, at.IMAGE_PIXEL)
+    # The first two lines of a patch were read for the patch above it.
+    below = images + (2 - entry(table, at.TOP)) * row
+    return want_lines(table, middle, end, lesser(2 * end - first, entry(table, at.STRIPS)), below, batch, row, pixel)
+
+
+@inline
+def fetch_share(wanted: int, end: int, step: int, steps: int) -> None:
+    """Prefetch one of `steps` shares of each line in the list."""
+    for place in range(wanted, end, 16):
+        start, nbytes = entry(place, 0), entry(place, 1)
+        each = 64 * quotient(nbytes + 64 * steps - 1, 64 * steps)
+        for offset in range(step * each, lesser(step * each + each, nbytes), 64):
+            fetch(start + offset)
+
+
+@inline
 def finish_strips(table: int, pointers: int, workspace: int, first: int, end: int, group: int, nbytes: int) -> int:
     """From the sums of a group to the result. Gives whether any output is not finite."""
     side, height, groups = entry(table, at.SIDE), entry(table, at.HEIGHT), entry(table, at.GROUPS)
@@ -151,9 +186,14 @@ def run_tasks(table: int, pointers: int, workspace: int, first: int, last: int) 
         part = task - share * parts
         first_strip, end_strip = quotient(part * strips, parts), quotient((part + 1) * strips, parts)
         patches = spread_strips(table, images, workspace, first_strip, end_strip)
-        for group in range(quotient(share * groups, shares), quotient((share + 1) * groups, shares)):
+        first_group, end_group = quotient(share * groups, shares), quotient((share + 1) * groups, shares)
+        wanted = workspace + entry(table, at.WANTED)
+        last_wanted = want_ahead(table, pointers, images, wanted, first_strip, end_strip)
+        for group in range(first_group, end_group):
             panels = lesser(group_panels, all_panels - group * group_panels)
             for point in range(points):
+                step = (group - first_group) * points + point
+                fetch_share(wanted, last_wanted, step, (end_group - first_group) * points)
                 values = workspace + entry(table, at.SPREAD_AREA) + point * entry(table, at.SPREAD_STEP)
                 # A tile that sticks out past the last patch repeats it.
                 for n in range(patches + entry(table, blocking.HEIGHT)):
