@@ -248,7 +248,6 @@ EVERY_PATH = [
     "matmul a=f32:2x49x1100 b=f32:1100x70:const bias=f32:70 post=gelu",
     "conv2d x=f32:3x16x13x9 weight=f32:24x16x3x3:const bias=f32:24 padding=1 post=add b=f32:3x24x13x9",
     "conv2d x=f16:2x9x7x70:nhwc weight=f32:150x9x3x3 padding=2,0 precision=fast",
-    "conv2d x=f32:3x32x200x203:nhwc weight=f32:24x32x3x3:const padding=1",
     "conv2d x=f32:1x4200x4x4:nhwc weight=f32:8x4200x3x3",
     "conv2d x=f32:1x40x9x9:nhwc weight=f32:40x1x3x3 padding=1 stride=2 groups=40",
     "avg_pool2d x=f32:2x3x14x14 kernel_size=7 stride=2 padding=3 ceil_mode=true",

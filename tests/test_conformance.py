@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import dispatch as dp
 from dispatch import registry, text
+from dispatch.core import host
 from dispatch.definition import OPS
 from dispatch.heuristics import workloads
 from dispatch.testing import cases, comparing, samples, with_special_values
@@ -135,6 +136,12 @@ def test_opencl_agrees_with_the_reference(kind, device, data):
 @pytest.mark.parametrize("problem", strategies.EVERY_PATH)
 def test_each_path_of_the_cpu_kernels(problem):
     agree(problem, "numba")
+
+
+def test_winograd_on_images_that_outgrow_the_cache(monkeypatch):
+    facts = host.facts()._replace(l3_bytes=1 << 16)
+    monkeypatch.setattr(host, "facts", lambda: facts)
+    agree("conv2d x=f32:3x16x11x75:nhwc weight=f32:24x16x3x3:const padding=1 precision=fast", "numba:winograd")
 
 
 def test_each_tile(device):

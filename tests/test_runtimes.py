@@ -100,6 +100,7 @@ def test_a_thread_that_outlives_the_main_one_and_an_exit_handler(python, device)
         import atexit, threading
         x = np.ones((200, 200), np.float32)
         def work(op):
+            from concurrent.futures import ThreadPoolExecutor  # As SciPy does from 1.18 on.
             products = [dp.matmul(x, x, impl=impl)[0, 0] for impl in (None, "numba:tiled-parallel", "reference")]
             print(*products, *(round(float(op(x[0], impl=impl)[0]), 2) for impl in ("reference", "numba", "opencl")))
         threading.Thread(target=lambda: (threading.main_thread().join(), work(dp.erf))).start()

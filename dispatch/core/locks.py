@@ -10,8 +10,13 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
+
+# SciPy imports this, and we import SciPy only when it is needed. After the main thread has ended, that would raise.
+with suppress(RuntimeError):
+    import concurrent.futures.thread  # noqa: F401
 
 T = TypeVar("T")
 
