@@ -115,13 +115,20 @@ class Draw:
     def weight(self, sizes: Sequence[int]) -> str:
         return self.tensor(sizes) + ":const" * (not self.place and self.random.random() < 0.6)
 
+    @property
+    def effort(self) -> float:
+        """The size of a product: as many elements of a memory-bound op take about as long.
+
+        Large ones grow further on a device, whose tiles show their speed only when every unit has several.
+        """
+        return self.size * (max(1, self.size / 2_000_000) if self.place else 1)
+
     def matmul(self) -> str:
-        """Here and in `conv`, the size is that of the work: the time of as many elements of a memory-bound op."""
         self.dtype = self.pick(["f32"] * 6 + ["f16", "f64"])
-        work, batch = 60 * self.size, self.pick([[]] * 5 + [[self.between(2, 16)]])
+        work, batch = 60 * self.effort, self.pick([[]] * 5 + [[self.between(2, 16)]])
         side = (work / math.prod(batch)) ** (1 / 3)
         inner, columns = (self.round(self.between(side / 3, side * 4)) for _ in range(2))
-        rows = self.pick([1, *[self.round(max(1, work // (inner * columns * math.prod(batch))))] * 5])
+        rows = self.pick([1, *[self.round(max(1, int(work) // (inner * columns * math.prod(batch))))] * 5])
         b = self.tensor([*batch, inner, columns]) if batch else self.weight([inner, columns])
         epilogue = self.pick(["", f" bias={self.tensor([columns])} post=gelu"])
         return f"matmul a={self.tensor([*batch, rows, inner])} b={b}{epilogue}"
@@ -129,10 +136,11 @@ class Draw:
     def conv(self) -> str:
         self.dtype = self.pick(["f32"] * 7 + ["f16"])
         window, depthwise, stride = self.pick([1, 1, 3, 3, 3, 5]), self.random.random() < 0.2, self.pick([1, 1, 1, 2])
-        work = self.size * (4 if depthwise else 40) / (9 if depthwise else window**2)
+        work = self.size * 4 / 9 if depthwise else self.effort * 40 / window**2
         inputs, outputs = (self.round(self.between(3, min(512, (work / 49) ** 0.5))) for _ in range(2))
         window, outputs, groups = (3, inputs, inputs) if depthwise else (window, outputs, 1)
         pixels = work / (outputs * inputs // groups)
+        pixels = min(pixels, LARGEST / (max(inputs * stride**2, outputs))) if self.place else pixels
         batch = self.between(1, min(16, pixels / 49))
         side = stride * min(max(2, math.isqrt(int(pixels / batch))), 256)
         x, weight = (

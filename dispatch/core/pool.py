@@ -63,9 +63,17 @@ class Pool:
     def take(self, nbytes: int) -> Any:
         """An object from `wrap`, with a block of at least `nbytes`."""
         with self._lock:
-            if self._ended:
-                self._take_back()
             self._requests += 1
+            ended = self._ended
+            # In a loop of calls, the one loan that has ended is just what is asked for, and no count changes.
+            if len(ended) == 1 and ended[0].asked == nbytes and ended[0].block is not None and self._requests % PERIOD:
+                old = ended.pop()
+                holder = self._wrap(old.block)
+                loan = _Loan(holder, self._on_end)
+                loan.block, loan.nbytes, loan.asked = old.block, old.nbytes, nbytes
+                self._lent[loan] = self._lent.pop(old, None)
+                return holder
+            self._take_back()
             if not self._requests % PERIOD:
                 self._earlier_peak, self._peak = self._peak, self._asked
                 self._trim(self._allowed(0))

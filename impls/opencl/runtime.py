@@ -45,15 +45,6 @@ class Memory:
         self.marks: Sequence[faults.Mark] = ()
 
 
-def _lease(block: tuple[Any, int, int]) -> np.ndarray:
-    """An array, as the cycle collector never takes one for garbage. It ends weak references before it runs finalisers,
-    which may still use a tensor.
-    """
-    lease = np.empty(1, object)
-    lease[0] = block
-    return lease
-
-
 def _reported(function: Function) -> Function:
     """Raises pyopencl's errors, which have OpenCL's names, as ours."""
 
@@ -103,7 +94,9 @@ class OpenClDevice(Device):
         own = self.facts.kind == "gpu" and not self.facts.shares_memory
         room = device.global_mem_size if own else min(device.global_mem_size, host.memory_bytes())
         # A GPU's driver waits for its kernels when it allocates or releases, so there more may be idle.
-        self.pool = Pool(self._new_block, _lease, min(room // 8, 8 << 30), slack=room // 256 if own else 16 << 20)
+        self.pool = Pool(
+            self._new_block, np.ndarray.view, min(room // 8, 8 << 30), slack=room // 256 if own else 16 << 20
+        )
         #: Held for all work on the queue. Kernel arguments need that, and NVIDIA's driver was seen to crash without.
         self.lock = fork_safe_lock()
         #: While `timed` runs, the events of each thread's kernels.
@@ -140,7 +133,10 @@ class OpenClDevice(Device):
             return not self._owns_queue and self._queue == owner
         return self._given_context is not None and self._given_context == owner
 
-    def _new_block(self, nbytes: int) -> tuple[Any, int, int]:
+    def _new_block(self, nbytes: int) -> np.ndarray:
+        """Inside an array, whose views are the pool's leases. The cycle collector ends weak references before it runs
+        finalisers, which may still use a tensor, but it never takes an array for garbage.
+        """
         try:
             with self.lock:
                 buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, nbytes)
@@ -149,7 +145,9 @@ class OpenClDevice(Device):
                     cl.enqueue_migrate_mem_objects(self.queue, [buffer], cl.mem_migration_flags.CONTENT_UNDEFINED)
         except cl.Error as error:
             raise AllocationError(f"{self.facts.name} cannot allocate {nbytes:,} bytes: {error}") from None
-        return _block(buffer)
+        box = np.empty(1, object)
+        box[0] = _block(buffer)
+        return box
 
     def allocator(self, nbytes: int) -> Callable[[], Memory]:
         size = Pool.size_class(nbytes)

@@ -45,10 +45,13 @@ typedef struct {
 // A work-item's elements come in fours, half a tile apart, so that neighbours read neighbouring local memory.
 #define WITHIN(position, n) ((n) / 4 * (TILE / FOURS) + (position) * 4 + (n) % 4)
 
+// A large item has no registers to spare for its earlier sums. `team_bits` is 0 in a tile, but to the compiler this
+// index changes from step to step, so it leaves them in memory.
+#define EARLIER(n, from) earlier[(n) + (ITEM > 4 ? shape.team_bits & (from) : 0)]
 // Four vectors are loaded at a time, so that their waits overlap.
-#define ADD_EARLIER EACH(batch, ITEM * FOURS / 4) { \
+#define ADD_EARLIER(from) EACH(batch, ITEM * FOURS / 4) { \
     union { T4 four[4]; T lane[16]; } some; \
-    EACH(n, 4) some.four[n] = earlier[4 * batch + n]; \
+    EACH(n, 4) some.four[n] = EARLIER(4 * batch + n, from); \
     EACH(n, 16) sum[(16 * batch + n) / ITEM][n % ITEM] += some.lane[n]; \
 }
 
@@ -78,10 +81,9 @@ void run($parameters) {
     AIM(A, COLUMN_AXES, COLUMN_AXES + ROW_AXES, first_row, rows)
     AIM(B, 0, COLUMN_AXES, first_column, columns)
 
-    // So that a long sum does not drift, it moves to `earlier` after every TERMS_IN_TURN terms. A large item has no
-    // registers to spare for that, and an offset that the compiler cannot know to be 0 keeps it in memory.
+    // So that a long sum does not drift, it moves to `earlier` after every TERMS_IN_TURN terms.
     T sum[ITEM][ITEM];
-    T4 room[ITEM * FOURS + 1], *const earlier = room + (ITEM > 4 ? shape.team_bits : 0);
+    T4 earlier[ITEM * FOURS + 1];
     EACH(i, ITEM) EACH(j, ITEM) sum[i][j] = 0;
     FETCH(A, first)
     FETCH(B, first)
@@ -104,14 +106,15 @@ void run($parameters) {
             }
         }
         if (from < end) {
-            if (from - first > TERMS_IN_TURN) ADD_EARLIER
+            if (from - first > TERMS_IN_TURN) ADD_EARLIER(from)
             EACH(i, ITEM) EACH(q, FOURS) {
-                earlier[i * FOURS + q] = (T4)(sum[i][4 * q], sum[i][4 * q + 1], sum[i][4 * q + 2], sum[i][4 * q + 3]);
+                EARLIER(i * FOURS + q, from) =
+                    (T4)(sum[i][4 * q], sum[i][4 * q + 1], sum[i][4 * q + 2], sum[i][4 * q + 3]);
                 EACH(lane, 4) sum[i][4 * q + lane] = 0;
             }
         }
     }
-    if (end - first > TERMS_IN_TURN) ADD_EARLIER
+    if (end - first > TERMS_IN_TURN) ADD_EARLIER(end)
 
     EACH(i, ITEM) EACH(j, ITEM / LANES) {
         const uint row = first_row + WITHIN(y, i), column = first_column + WITHIN(x, j * LANES);
