@@ -76,14 +76,12 @@ def product_scale(call: Call, arguments: dict[str, Any]) -> np.ndarray:
     return np.sqrt(dispatch.conv2d(first, filters, **attrs, impl="reference"))
 
 
-def _breaks_the_product_rule(call: Call, arguments: dict[str, Any], got: Any, expected: np.ndarray) -> str | None:
+def _own_scales(call: Call, arguments: dict[str, Any], expected: np.ndarray) -> np.ndarray:
+    """What the tolerance of the rule for products is relative to, for each output."""
     with np.errstate(all="ignore"):
-        # Adding the bias rounds once more. A window with NaN or an infinity has no norm.
-        scale = np.nan_to_num(product_scale(call, arguments), nan=np.inf) + 2**-23 / 1e-5 * np.abs(
-            expected.astype(float)
-        )
-    error = mismatch(got, expected, 1e-5, scale)
-    return error and f"relative to their own windows or rows, {error}"
+        # A window with NaN or an infinity has no norm. Adding the bias rounds once more.
+        norms = np.nan_to_num(product_scale(call, arguments), nan=np.inf)
+        return norms + 2**-23 / 1e-5 * np.abs(expected.astype(float))
 
 
 def _dirty_pad_lanes(result: Any) -> bool:
@@ -105,13 +103,14 @@ def compare(call: Call, impls: Sequence[str], fill: Any = cases.filled) -> dict[
         step.family in ("elementwise", "movement", "channel") and step.op not in ANY_ZERO for step in problem.steps
     )
     is_product = problem.steps[0].family in _PRODUCTS and not problem.post and problem.precision == "strict"
+    own_scales = _own_scales(call, given, expected) if is_product else None
     errors = {}
     for impl in impls:
         arguments = fill(call)
         result = call.bound(arguments, impl)()
         error = mismatch(result, expected, tolerance, scale, signed and len(problem.steps) == 1)
-        if is_product:
-            error = error or _breaks_the_product_rule(call, given, result, expected)
+        if is_product and not error and (beyond := mismatch(result, expected, 1e-5, own_scales)):
+            error = f"relative to their own windows or rows, {beyond}"
         if problem.written is not None:
             error = error or mismatch(arguments["residual_out"], given["residual_out"], tolerance)
         if error := error or ("its pad lanes are not zero" if _dirty_pad_lanes(result) else None):
