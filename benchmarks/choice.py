@@ -17,7 +17,6 @@ from dispatch import text
 from dispatch.explain import columns
 from dispatch.heuristics import calibration, fitting, measuring, perflog, store, workloads
 from dispatch.heuristics.perflog import Timing
-from dispatch.testing import cases
 
 Group = Sequence[Timing]
 
@@ -27,11 +26,12 @@ def measure(problems: Sequence[str], log: str, seconds: float) -> None:
     with closing(perflog.Writer(log)) as writer:
         for problem in itertools.takewhile(lambda _: time.monotonic() - start < seconds, problems):
             call = text.parse(problem)
-            descriptor, arguments = call.describe(), cases.filled(call)
+            descriptor = call.describe()
             candidates = measuring.plausible(measuring.runnable(descriptor), 10, 0.002)
-            times = measuring.race({c.impl: call.bound(arguments, c.impl) for c in candidates}, 9)
+            times = measuring.race(measuring.calls_of(call, candidates), 9)
             for candidate in candidates:
-                writer.write(perflog.Record.of(descriptor, candidate).opening(), times[candidate.impl])
+                if candidate.impl in times:
+                    writer.write(perflog.Record.of(descriptor, candidate).opening(), times[candidate.impl])
 
 
 def _first_of(group: Group, order: Sequence[str]) -> Timing:

@@ -23,7 +23,7 @@ from dispatch.definition import find_op
 from dispatch.descriptor import Candidate, Descriptor
 from dispatch.heuristics import fitting, measuring, onednn, perflog, workloads
 from dispatch.heuristics.perflog import Log, Record, Writer
-from dispatch.testing import cases, comparing
+from dispatch.testing import comparing
 
 #: A default calibration: its problems, and the most time that it spends on timing them.
 PROBLEMS, SECONDS = 900, 150.0
@@ -76,11 +76,6 @@ def _progress(items: Iterable[Any], total: int, shown: bool | None, title: str) 
     )
 
 
-def _calls(call: text.Call, candidates: Sequence[Candidate]) -> dict[str, Any]:
-    arguments = cases.filled(call)
-    return {c.impl: call.bound(arguments, c.impl) for c in candidates if measuring.builds(c, call)}
-
-
 def places() -> list[str]:
     """Operands live on the host, and on the default device if that is a GPU."""
     device = devices.default()
@@ -106,7 +101,7 @@ def bench_each(problems: str | Sequence[str]) -> Iterator[Measured]:
     )
     for title, call in [(title, text.parse(problem)) for title, problem in named]:
         descriptor = call.describe()
-        calls = _calls(call, measuring.runnable(descriptor))
+        calls = measuring.calls_of(call, measuring.runnable(descriptor))
         errors = comparing.compare(call, list(calls))
         times = measuring.race({name: run for name, run in calls.items() if name not in errors})
         rows = [
@@ -194,7 +189,7 @@ def calibrate(
                     break
                 descriptor = call.describe()
                 try:
-                    calls = _calls(call, _worth_timing(descriptor, number))
+                    calls = measuring.calls_of(call, _worth_timing(descriptor, number))
                     for run in calls.values():
                         run()
                     began = time.monotonic()
@@ -246,7 +241,7 @@ def replay(log: FilePath, output: FilePath, *, progress: bool | None = None) -> 
     with closing(Writer(output)) as writer:
 
         def measure(call: text.Call, descriptor: Descriptor) -> None:
-            _measure(descriptor, _calls(call, measuring.runnable(descriptor)), writer)
+            _measure(descriptor, measuring.calls_of(call, measuring.runnable(descriptor)), writer)
 
         return _each(problems, result, measure, progress, "replaying")
 
@@ -259,7 +254,7 @@ def warm(log: FilePath | None = None, *, progress: bool | None = None) -> Replay
         descriptor.create()
         if descriptor.choice.implementation.device:
             # Some drivers compile the last part of a kernel at its first launch.
-            _calls(call, [descriptor.choice])[descriptor.impl]()
+            measuring.calls_of(call, [descriptor.choice])[descriptor.impl]()
 
     return _each(
         list(tour().values()) if log is None else _problems_in(Path(log), result), result, build, progress, "compiling"

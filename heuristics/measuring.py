@@ -10,6 +10,7 @@ import dispatch
 from dispatch.core.desc import HOST
 from dispatch.core.errors import Unimplemented
 from dispatch.descriptor import Candidate, Descriptor
+from dispatch.testing import cases
 from dispatch.text import Call
 
 #: A burst of calls lasts at least this long, which is far above the clock's cost and a thread's waking.
@@ -72,9 +73,15 @@ def plausible(candidates: Sequence[Candidate], factor: float, seconds: float) ->
     return [c for c in distinct if not max(factor * best, seconds) < (c.seconds or 0) < math.inf]
 
 
-def builds(candidate: Candidate, call: Call) -> bool:
+def _builds(candidate: Candidate, call: Call) -> bool:
     """False for a candidate on a device that turns out to be unimplemented once its kernel is built."""
     try:
         return candidate.implementation.device is None or bool(call.describe(candidate.impl).create())
     except Unimplemented:
         return False
+
+
+def calls_of(call: Call, candidates: Sequence[Candidate]) -> dict[str, Callable[[], Any]]:
+    """The public call on each candidate that builds, all on the same tensors."""
+    arguments = cases.filled(call)
+    return {c.impl: call.bound(arguments, c.impl) for c in candidates if _builds(c, call)}
