@@ -13,10 +13,11 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 
-from dispatch import text
-from dispatch.explain import columns
-from dispatch.heuristics import calibration, fitting, measuring, perflog, store, workloads
-from dispatch.heuristics.perflog import Timing
+from dispatch.eager import text
+from dispatch.heuristics.model import perflog, store
+from dispatch.heuristics.model.perflog import Timing
+from dispatch.heuristics.tuning import calibration, fitting, measuring, workloads
+from dispatch.selection.explain import columns
 
 Group = Sequence[Timing]
 
@@ -31,7 +32,7 @@ def measure(problems: Sequence[str], log: str, seconds: float) -> None:
             times = measuring.race(measuring.calls_of(call, candidates), 9)
             for candidate in candidates:
                 if candidate.impl in times:
-                    writer.write(perflog.Record.of(descriptor, candidate).opening(), times[candidate.impl])
+                    writer.write(descriptor.record(candidate).opening(), times[candidate.impl])
 
 
 def _first_of(group: Group, order: Sequence[str]) -> Timing:

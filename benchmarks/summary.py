@@ -11,7 +11,7 @@ from typing import Any
 
 import dispatch as dp
 from benchmarks.worker import OURS
-from dispatch.impls.reference.linear import products
+from dispatch.impls.lowering import products
 
 Row = dict[str, Any]
 

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 import dispatch as dp
-from dispatch import text
-from dispatch.testing import cases, comparing
+from dispatch.eager import text
+from dispatch.testing import comparing, filling
 
 OURS = "dispatch"
 #: On a GPU a burst rotates through at least this many bytes of inputs, twice an H100's L2 cache.
@@ -43,20 +43,20 @@ class Contender:
         described = call.describe("reference").problem
         nbytes = sum(desc.nbytes for desc in described.operands)
         sets = range(min(math.ceil(ROTATED_BYTES / nbytes), MAX_SETS) if self.on_gpu else 1)
-        arguments = cases.filled(text.parse(problem) if self.name == OURS else call)
+        arguments = filling.filled(text.parse(problem) if self.name == OURS else call)
         if self.name == OURS:
 
             def copied(op: str, name: str, value: Any) -> Any:
                 return dp.astype(value, value.dtype) if isinstance(value, dp.Tensor) else value
 
             return [
-                _as_users_write(call.op, cases.mapped(arguments, copied, call.op) if n else dict(arguments))
+                _as_users_write(call.op, filling.mapped(arguments, copied, call.op) if n else dict(arguments))
                 for n in sets
             ]
         if self.name == "NumPy":
             from benchmarks import peer_numpy
 
-            arrays = cases.mapped(
+            arrays = filling.mapped(
                 arguments, lambda op, name, v: np.asarray(v) if isinstance(v, dp.Tensor) else v, call.op
             )
             return [peer_numpy.chained(peer_numpy.OPS, call.op, arrays)]
@@ -67,7 +67,7 @@ class Contender:
         from benchmarks import peer_torch
 
         device = "cuda" if self.on_gpu else "cpu"
-        tensors = cases.mapped(arguments, lambda op, name, value: peer_torch.converted(value, device), call.op)
+        tensors = filling.mapped(arguments, lambda op, name, value: peer_torch.converted(value, device), call.op)
         function, inputs = peer_torch.function_of(call.op, tensors, self.name == "torch.compile")
         function = self.compiled.setdefault(problem, function)
         return [partial(function, *[tensor.clone() if n else tensor for tensor in inputs]) for n in sets]

@@ -4,12 +4,12 @@ import random
 import re
 from pathlib import Path
 
-from dispatch import registry, text
 from dispatch.core.device import DeviceFacts
 from dispatch.core.dtypes import KERNEL_DTYPES
 from dispatch.core.notation import SHORT_NAMES
-from dispatch.definition import OPS
-from dispatch.heuristics import workloads
+from dispatch.core.op import OPS, drawn_for
+from dispatch.eager import text
+from dispatch.selection import registry
 
 DTYPES = [SHORT_NAMES.get(name, name) for name in KERNEL_DTYPES]
 GPU = DeviceFacts("a GPU", "gpu", 16, 1024, 48 << 10, 1 << 32, True, True, False)
@@ -27,7 +27,7 @@ def _cells(op: str) -> tuple[str, ...]:
         for impl in (*registry.on_host(1), *registry.on_device(GPU, None))
         if op in impl.ops and "parallel" not in impl.name
     ]
-    sample, takes = SAMPLES.get(op) or workloads.for_op(op, random.Random(0), 500), {impl.name: [] for impl in impls}
+    sample, takes = SAMPLES.get(op) or drawn_for(op, random.Random(0), 500), {impl.name: [] for impl in impls}
     valid = []
     for dtype in DTYPES:
         try:

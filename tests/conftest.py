@@ -30,8 +30,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 import dispatch as dp  # noqa: E402
-from dispatch import devices  # noqa: E402
 from dispatch.core import files, host  # noqa: E402
+from dispatch.tensor import devices  # noqa: E402
 
 # As if the machine had this many cores. Fewer than six threads never reach the pool's second level of wake-ups.
 if cores := int(os.environ.get("DISPATCH_TEST_CORES", 0)):

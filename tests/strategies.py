@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import dispatch as dp
 from dispatch.core.desc import dense_strides
 from dispatch.core.notation import tensor_text
-from dispatch.definition import OPS
+from dispatch.core.op import OPS
 
 FLOATS = ["float32", "float32", "float32", "float16", "bfloat16", "float64"]
 DTYPES = [*FLOATS, "int32", "int64", "int8", "uint8", "bool"]

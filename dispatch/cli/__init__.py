@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 
 import dispatch
-from dispatch import registry
 from dispatch.cli import commands
+from dispatch.selection import registry
 
 _PROBLEM = "a problem in its text form, such as 'softmax x=f32:128x1000 post=log'"
 _MODEL = "write the model here, and do not install it"

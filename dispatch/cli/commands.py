@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import dispatch
-from dispatch import text
-from dispatch.explain import columns, duration, priced_terms, winner
+from dispatch.eager import text
+from dispatch.selection.explain import columns, duration, priced_terms, winner
 
 INTERRUPTED = 130
 
@@ -119,7 +119,7 @@ def _bench_table(result: Any) -> str:
 
 def bench(args: Namespace) -> int:
     """Check and time every candidate, and mark the model's pick."""
-    from dispatch.heuristics import calibration
+    from dispatch.heuristics.tuning import calibration
 
     results = []
     for result in calibration.bench_each(_problems(args.problems)):

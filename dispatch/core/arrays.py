@@ -3,6 +3,7 @@
 The memory of a host tensor is always an array shaped like `desc.padded()`.
 """
 
+import math
 import weakref
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -21,13 +22,13 @@ POOLED_BYTES = 128 << 10
 PAGE = 4096
 #: The effort that NumPy may spend on showing that two arrays with interleaved elements share none.
 MAX_WORK = 1000
-#: The forms of a constant may cover it this many times. Growing slices would otherwise keep one each, for ever.
+#: The packed copies of a constant may cover it this many times. Growing slices would otherwise keep one each, for ever.
 MAX_COVERS = 4
-#: What a form counts as at least, for the objects around it.
-LEAST_FORM_BYTES = 1024
+#: What a copy counts as at least, for the objects around it.
+LEAST_COPY_BYTES = 1024
 
 _SUBNORMAL = np.array(1, np.int64).view(np.float64).item()
-_forms_lock = fork_safe_lock()
+_copies_lock = fork_safe_lock()
 
 
 class _View:
@@ -79,23 +80,23 @@ def pack(values: np.ndarray, data: np.ndarray, desc: TensorDesc) -> None:
 
 
 class ConstantMemory:
-    """The base of a constant's array and of its views. It keeps the packed and uploaded forms made of them."""
+    """The base of a constant's array and of its views. It keeps the packed and uploaded copies made of them."""
 
     def __init__(self, values: np.ndarray) -> None:
         self.values = values.reshape(-1).view(np.uint8)
-        #: Each form with the bytes of the constant that it was made from, oldest first.
-        self.forms: dict[Any, tuple[Any, int]] = {}
+        #: Each copy with the bytes of the constant that it was made from, oldest first.
+        self.copies: dict[Any, tuple[Any, int]] = {}
         self.covered = 0
         self.__array_interface__ = {**self.values.__array_interface__, "data": (self.values.ctypes.data, True)}
 
-    def keep(self, key: Any, form: Any, source_bytes: int) -> None:
-        weight = max(source_bytes, LEAST_FORM_BYTES)
-        with _forms_lock:
-            if key not in self.forms:
-                self.forms[key] = form, weight
+    def keep(self, key: Any, copy: Any, source_bytes: int) -> None:
+        weight = max(source_bytes, LEAST_COPY_BYTES)
+        with _copies_lock:
+            if key not in self.copies:
+                self.copies[key] = copy, weight
                 self.covered += weight
-            while self.covered > MAX_COVERS * max(self.values.size, 4 * LEAST_FORM_BYTES) and len(self.forms) > 1:
-                self.covered -= self.forms.pop(next(iter(self.forms)))[1]
+            while self.covered > MAX_COVERS * max(self.values.size, 4 * LEAST_COPY_BYTES) and len(self.copies) > 1:
+                self.covered -= self.copies.pop(next(iter(self.copies)))[1]
 
 
 def frozen_copy(values: np.ndarray, desc: TensorDesc) -> np.ndarray:
@@ -111,11 +112,11 @@ def owner_of(view: Any) -> ConstantMemory:
     return view
 
 
-def form_keeper(name: Hashable, make: Callable[[np.ndarray], Any]) -> Callable[[np.ndarray], Any]:
+def once_per_constant(name: Hashable, make: Callable[[np.ndarray], Any]) -> Callable[[np.ndarray], Any]:
     """`make` for views of constants, with each answer kept by the constant under `name`."""
     last: tuple[Any, Any, Any] = (lambda: None, None, None)
 
-    def form_of(view: np.ndarray) -> Any:
+    def copy_of(view: np.ndarray) -> Any:
         nonlocal last
         seen, memory, key = last
         if seen() is not view:
@@ -125,15 +126,15 @@ def form_keeper(name: Hashable, make: Callable[[np.ndarray], Any]) -> Callable[[
                 weakref.ref(owner_of(view)),
                 (name, view.shape, view.strides, view.ctypes.data),
             )
-        # A form that was made while the thread flushed subnormals has lost them.
+        # A copy that was made while the thread flushed subnormals has lost them.
         own = key, _SUBNORMAL * 1.0 == 0
-        if kept := memory().forms.get(own):
+        if kept := memory().copies.get(own):
             return kept[0]
-        form = make(view)
-        memory().keep(own, form, view.nbytes)
-        return form
+        copy = make(view)
+        memory().keep(own, copy, view.nbytes)
+        return copy
 
-    return form_of
+    return copy_of
 
 
 def _block(nbytes: int) -> np.ndarray:
@@ -151,9 +152,9 @@ _laid_out: Callable[..., np.ndarray] = np.ndarray
 
 def allocator(desc: TensorDesc) -> Callable[[], np.ndarray]:
     """A function that gives uninitialised memory for a dense host tensor."""
-    raw, dtype = desc.padded(), desc.dtype
-    shape, strides = raw.shape, tuple([stride * dtype.itemsize for stride in raw.strides])
-    nbytes = raw.size * dtype.itemsize
+    raw, dtype = desc.padded() if desc.blocking else desc, desc.dtype
+    shape, size = raw.shape, dtype.itemsize
+    strides, nbytes = tuple([stride * size for stride in raw.strides]), math.prod(shape) * size
     if not POOLED_BYTES <= nbytes <= pool.capacity:
         return partial(np.empty, shape, dtype) if len(shape) < 2 else partial(_laid_out, shape, dtype, None, 0, strides)
     nbytes, take = pool.size_class(nbytes), pool.take

@@ -1,12 +1,16 @@
 """What the library asks of a device, and how a tensor's memory is held."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from dispatch.core.desc import TensorDesc
+from dispatch.core.host import Size
+from dispatch.core.schedule import DeviceLaunch
+from dispatch.core.table import Table
 
 #: Large transfers go through pinned memory in pieces of at least this size, so that copying and the bus overlap.
 STAGED_BYTES = 4 << 20
@@ -15,23 +19,46 @@ STAGED_BYTES = 4 << 20
 Copy = Callable[[np.ndarray, np.ndarray], object]
 
 
-class DeviceFacts(NamedTuple):
-    """What pricing needs to know about a device. A model stores it, so that a device is priced without its driver."""
+#: Runs some steps on a list of buffers. It gives None, the number of a failed check, or a driver's negative status.
+NativeCall = Callable[[list[Any]], int | None]
+
+
+class DriverTable(Table):
+    """What the native runner needs to queue a launch. The device changes it only with its lock held."""
+
+    #: The addresses of `clSetKernelArg`, `clEnqueueNDRangeKernel`, and `clFlush` or 0 if the driver needs none.
+    set_argument: int
+    enqueue: int
+    flush: int
+    queue: int
+    #: Where to put an event for each launch, or 0 if nothing is timed.
+    events: int = 0
+    #: The buffer in which kernels report bad values, and the call's place in it.
+    faults: int = 0
+    own_fault: int = 0
+
+
+class DeviceFacts(Struct, frozen=True, cache_hash=True, omit_defaults=True):
+    """What pricing needs to know about a device. A model stores it, so that a device is priced without its driver.
+
+    A new fact needs a default, which stored logs and models then have.
+    """
 
     name: str
     #: "gpu", "cpu" or "simulator".
     kind: str
-    units: int
-    max_group: int
-    local_bytes: int
-    max_allocation: int
+    units: Size
+    max_group: Size
+    local_bytes: Size
+    max_allocation: Size
     fp64: bool
     exact_divide: bool
     shares_memory: bool
+    backend: str = "opencl"
 
     @property
     def hardware(self) -> str:
-        return f"opencl: {self.name}"
+        return f"{self.backend}: {self.name}"
 
     def stages(self, nbytes: int) -> bool:
         return nbytes >= 2 * STAGED_BYTES and self.kind == "gpu" and not self.shares_memory
@@ -58,7 +85,18 @@ class Device(ABC):
 
     @abstractmethod
     def allocator(self, nbytes: int) -> Callable[[], Any]:
-        """A function that gives uninitialised memory, which is released with the last reference to it."""
+        """A function that gives uninitialised memory, which is released with the last reference to it.
+
+        The memory's attribute `handle` is what a kernel takes.
+        """
+
+    @abstractmethod
+    def driver_table(self) -> int:
+        """The address of the device's `DriverTable`, through which the native runner queues its launches."""
+
+    @abstractmethod
+    def queueing(self, native: NativeCall, launches: Sequence[DeviceLaunch], descs: Sequence[TensorDesc]) -> NativeCall:
+        """A native call with these launches in it, made safe to call: with the device's lock, and errors raised."""
 
     @abstractmethod
     def release_idle(self) -> None:

@@ -3,10 +3,15 @@
 import math
 import os
 import platform
+from collections.abc import Collection
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from dispatch.core.locks import importing
 
 MAX_THREADS = 256
 
@@ -15,11 +20,16 @@ _GROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _requested: int | None = None
 
 
-class HostFacts(NamedTuple):
+Size = Annotated[int, Meta(ge=1, le=2**63 - 1)]
+
+
+class HostFacts(Struct, frozen=True, cache_hash=True, omit_defaults=True):
+    """What pricing needs to know about a CPU. A new fact needs a default, which stored logs and models then have."""
+
     name: str
-    vector_bytes: int
-    l2_bytes: int
-    l3_bytes: int
+    vector_bytes: Size
+    l2_bytes: Size
+    l3_bytes: Size
 
     @property
     def hardware(self) -> str:
@@ -34,19 +44,36 @@ def _text(path: Path) -> str:
 
 
 @cache
+def processor() -> tuple[str, frozenset[str]]:
+    """LLVM's name for the CPU, and the features that it and the system support, such as "avx2"."""
+    with importing:
+        import llvmlite.binding as llvm
+    try:
+        found = llvm.get_host_cpu_features()
+    except RuntimeError:  # On some systems LLVM knows only the name.
+        found = {}
+    return llvm.get_host_cpu_name(), frozenset(name for name, present in found.items() if present)
+
+
+def vector_bytes(features: Collection[str]) -> int:
+    return 64 if "avx512f" in features else 32 if "avx2" in features else 16
+
+
+@cache
 def facts() -> HostFacts:
+    llvm_name, features = processor()
+    # Stored logs and models name a processor as Linux does.
     lines = _text(Path("/proc/cpuinfo")).split("\n\n")[0].splitlines()
     info = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
     # Virtual machines give one model name to several generations, which the numbers tell apart.
     numbers = "-".join(info[key] for key in ("cpu family", "model", "CPU implementer", "CPU part") if key in info)
-    name = f"{info.get('model name', platform.machine())} {numbers}".strip()
-    flags = info.get("flags", "").split()
+    name = f"{info.get('model name', platform.machine())} {numbers}".strip() if info else llvm_name
     # Where the system does not tell, sizes in the middle of what current processors have.
     sizes = {"2": 1 << 20, "3": 16 << 20}
     for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
         if (size := _text(folder / "size")).endswith("K"):
             sizes[_text(folder / "level")] = int(size[:-1]) << 10
-    return HostFacts(name, 64 if "avx512f" in flags else 32 if "avx2" in flags else 16, sizes["2"], sizes["3"])
+    return HostFacts(name, vector_bytes(features), sizes["2"], sizes["3"])
 
 
 def _control_groups(membership: Path) -> set[Path]:

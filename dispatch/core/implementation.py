@@ -1,12 +1,16 @@
 """The interface of an implementation, ours or a user's."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
+from msgspec import Struct
 
-from dispatch.core.device import Device
+from dispatch.core.desc import TensorDesc
+from dispatch.core.device import Device, DeviceFacts
 from dispatch.core.problem import Problem
+from dispatch.core.rules import Range
+from dispatch.core.schedule import Callback, Check, Schedule
 
 #: Called with the problem's operands and then the result to fill. Scalars arrive as 0-d arrays.
 Kernel = Callable[..., object]
@@ -16,11 +20,23 @@ Terms = Mapping[str, float]
 loaded_kernels: set[str] = set()
 
 
-class Implementation(ABC):
+class Floor(Struct, frozen=True):
+    """Terms that no problem stays under."""
+
+    #: The name of the coefficients that price them.
+    cost: str
+    per_call: Terms
+    #: For each of the op's `operations`.
+    per_operation: Terms | None = None
+    #: Whether under that name it does just what an earlier implementation does, which wins unless it is ruled out.
+    only_ties: bool = False
+
+
+class BaseImplementation(ABC):
     """One way to run some ops.
 
-    The attributes declare what the kernel takes. The adapter makes up the difference with transfers, reorders, casts
-    and unfused post-ops, so the three methods only see problems in the declared form.
+    The attributes declare what it takes. The adapter makes up the difference with transfers, reorders, casts and
+    unfused post-ops, so the methods only see problems in the declared form.
     """
 
     #: "family:variant".
@@ -37,8 +53,12 @@ class Implementation(ABC):
     post_ops: Collection[str] | None = ()
     #: Whether the result may be the very memory of an operand of the same shape.
     in_place: bool = False
+    #: Whether those post-ops may take the value of any earlier step, and store their own.
+    takes_graphs: bool = False
     #: Where the kernel's tensors live. None is the host.
     device: Device | None = None
+    #: The facts of that device. An implementation that has only these can be priced, and no driver is loaded.
+    device_facts: DeviceFacts | None = None
     #: The host threads that the kernel uses.
     threads: int = 1
 
@@ -58,6 +78,26 @@ class Implementation(ABC):
     def terms(self, problem: Problem) -> Terms:
         """Named amounts of work. The predicted time is their sum, each weighted by a fitted coefficient."""
 
+    def floors(self) -> Sequence[Floor]:
+        """A floor for each name that `priced_as` can give. One whose floor is above the best price is never planned."""
+        return ()
+
+    @abstractmethod
+    def schedule(self, problem: Problem) -> Schedule:
+        """Compile what is needed. The schedule's arguments are `problem.tensors`."""
+
+    def check(self, desc: TensorDesc, allowed: Range) -> Schedule:
+        """A schedule that checks the values of its one argument, which is on the host."""
+        return Schedule((desc,), 1, [Check((0,), allowed)])
+
+
+class Implementation(BaseImplementation):
+    """An implementation whose kernel is a Python function. Subclass this one."""
+
     @abstractmethod
     def build(self, problem: Problem) -> Kernel:
         """Compile what is needed, and return a kernel that several threads may call at once."""
+
+    def schedule(self, problem: Problem) -> Schedule:
+        count = len(problem.operands) + 1
+        return Schedule(problem.tensors, count, [Callback(range(count), self.build(problem))])

@@ -7,7 +7,6 @@ and the one that gevent puts into `threading` is such a lock.
 import _thread
 import os
 import signal
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -41,9 +40,8 @@ _held_for_fork: list[Any] = []
 _missed: list[int] = []
 
 
-def numba_lock() -> Any:
-    """The lock of numba's compiler, if that is loaded. The program's own functions are compiled under it too."""
-    return getattr(getattr(sys.modules.get("numba.core.compiler_lock"), "global_compiler_lock", None), "_lock", None)
+#: A back end adds a function here that gives its compiler's own lock, or None while that compiler is not loaded.
+compiler_locks: list[Callable[[], Any]] = []
 
 
 def _hold_for_fork(lock: Any) -> None:
@@ -59,9 +57,9 @@ def _hold_for_fork(lock: Any) -> None:
 
 
 def _before_fork() -> None:
-    # In the order in which a compile takes them. numba may only be loaded while we wait for the first.
+    # In the order in which a compile takes them. A compiler may only be loaded while we wait for the first.
     _hold_for_fork(compiling)
-    for lock in filter(None, (numba_lock(), importing)):
+    for lock in filter(None, (*[find() for find in compiler_locks], importing)):
         _hold_for_fork(lock)
 
 

@@ -1,28 +1,19 @@
-"""Writing a problem as one line. docs/formats.md has the grammar, and dispatch/text.py reads it."""
+"""Writing a problem as one line. docs/formats.md has the grammar, and eager/text.py reads it."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from dispatch.core.desc import HOST, TensorDesc, layout_strides
-
-if TYPE_CHECKING:
-    from dispatch.core.problem import Problem
+from dispatch.core.op import OPS
+from dispatch.core.step import PREVIOUS, Step
 
 SHORT_NAMES = {
     f"{long}{bits}": f"{short}{bits}"
     for long, short in (("float", "f"), ("int", "i"), ("uint", "u"))
     for bits in (8, 16, 32, 64)
 } | {"bfloat16": "bf16"}
-
-_USUAL = {
-    "channel_axis": "1",
-    "keepdims": "false",
-    "approximate": "none",
-    "ceil_mode": "false",
-    "eps": "float",
-    "alpha": "float",
-}
 
 
 def value_text(value: Any) -> str:
@@ -46,20 +37,24 @@ def tensor_text(desc: TensorDesc) -> str:
     return ":".join(parts) + "@device" * (desc.device != HOST)
 
 
-def problem_text(problem: "Problem") -> str:
+def steps_text(steps: Sequence[Step], operands: Sequence[TensorDesc], dtype: np.dtype | None) -> list[str]:
+    """The words of the steps. `dtype` is the call's `dtype=`."""
     words = []
-    for place, step in enumerate(problem.steps):
+    for place, step in enumerate(steps):
+        op = OPS[step.op]
         words.append(f"post={step.op}" if place else step.op)
-        fields = [(name, "result" if index < 0 else tensor_text(problem.operands[index])) for name, index in step.args]
+        fields = [
+            (name, tensor_text(operands[index]) if index >= 0 else "result" if index == PREVIOUS else f"result{index}")
+            for name, index in step.args
+            if not (op.role(name).is_number and index >= 0 and operands[index].scalar == "float")
+        ]
         if fields[0][1] == "result" and sum(text == "result" for _, text in fields) == 1:
             del fields[0]
-        fields += [(name, value_text(value)) for name, value in step.attrs]
-        if not place and problem.asked_dtype is not None:
-            fields.append(("dtype", value_text(problem.asked_dtype)))
-        words += [
-            f"{name.partition('[')[0]}={text}"
-            for name, text in fields
-            if _USUAL.get(name) != text or (place and name == "channel_axis")
-        ]
-    words += [f"out={tensor_text(problem.result)}"] * problem.given_out
-    return " ".join(words + [f"precision={problem.precision}"] * (problem.precision != "strict"))
+        for name, value in step.attrs:
+            # What a post-op leaves out, it takes from the op. So there even the default has to be written.
+            if name not in op.implied or value != op.defaults[name] or (place and name in op.inherited):
+                fields.append((name, value_text(value)))
+        if not place and dtype is not None:
+            fields.append(("dtype", value_text(dtype)))
+        words += [f"{name.partition('[')[0]}={text}" for name, text in fields]
+    return words

@@ -2,12 +2,26 @@
 
 import weakref
 from collections.abc import Callable
+from sys import getrefcount
 from typing import Any
 
 from dispatch.core.locks import fork_safe_lock
 
 #: The most that was in use is remembered for one to two times this many requests.
 PERIOD = 512
+#: The latest holders, which are lent again as they are once nobody else refers to them. A loop has two or three.
+RECENT = 4
+
+
+def _references_when_unused() -> int:
+    """What `take` sees of a holder that only the pool refers to. It differs between versions of Python."""
+    recent = [(0, object())]
+    for _, holder in recent:
+        return getrefcount(holder)
+    raise AssertionError
+
+
+_UNUSED = _references_when_unused()
 
 
 class _Loan(weakref.ref[Any]):
@@ -31,9 +45,19 @@ class Pool:
     finaliser, such as `KeyboardInterrupt`, is lost. So the callback of a loan is only `list.append`.
     """
 
-    def __init__(self, make: Callable[[int], Any], wrap: Callable[[Any], Any], capacity: int, slack: int) -> None:
+    def __init__(
+        self,
+        make: Callable[[int], Any],
+        wrap: Callable[[Any], Any],
+        capacity: int,
+        slack: int,
+        watched: Callable[[Any], Any] = lambda holder: holder,
+    ) -> None:
+        """`watched` gives the part of a holder whose end ends the loan."""
         self.capacity, self.slack = capacity, slack
-        self._make, self._wrap = make, wrap
+        self._make, self._wrap, self._watched = make, wrap, watched
+        #: The size that was asked for, and the holder. Their blocks count as in use until the next full `take`.
+        self._recent: list[tuple[int, Any]] = []
         #: Idle blocks by size, and the loans that the pool wants back. Both have the oldest first.
         self._idle: dict[int, list[Any]] = {}
         self._lent: dict[_Loan, None] = {}
@@ -64,15 +88,11 @@ class Pool:
         """An object from `wrap`, with a block of at least `nbytes`."""
         with self._lock:
             self._requests += 1
-            ended = self._ended
-            # In a loop of calls, the one loan that has ended is just what is asked for, and no count changes.
-            if len(ended) == 1 and ended[0].asked == nbytes and ended[0].block is not None and self._requests % PERIOD:
-                old = ended.pop()
-                holder = self._wrap(old.block)
-                loan = _Loan(holder, self._on_end)
-                loan.block, loan.nbytes, loan.asked = old.block, old.nbytes, nbytes
-                self._lent[loan] = self._lent.pop(old, None)
-                return holder
+            if self._requests % PERIOD:
+                for asked, holder in self._recent:
+                    if asked == nbytes and getrefcount(holder) == _UNUSED:
+                        return holder
+            holder = None
             self._take_back()
             if not self._requests % PERIOD:
                 self._earlier_peak, self._peak = self._peak, self._asked
@@ -84,7 +104,8 @@ class Pool:
                 nbytes = self._find_room(nbytes)
             block = self._pop(nbytes) if nbytes in self._idle else self._new(nbytes)
             holder = self._wrap(block)
-            loan = _Loan(holder, self._on_end)
+            self._recent.append((asked, holder))
+            loan = _Loan(self._watched(holder), self._on_end)
             loan.block, loan.nbytes, loan.asked = block, nbytes, asked
             self._lent[loan] = None
             self._lent_bytes += nbytes
@@ -101,7 +122,17 @@ class Pool:
             self._trim(0)
             self._earlier_peak = self._peak = self._asked
 
+    def forget_recent(self) -> None:
+        """So that no holder so far is lent again as it is."""
+        with self._lock:
+            self._recent = []
+
     def _take_back(self) -> None:
+        in_use = []
+        for asked, holder in self._recent[1 - RECENT :]:
+            if getrefcount(holder) > _UNUSED:
+                in_use.append((asked, holder))
+        self._recent, holder = in_use, None
         while self._ended:
             loan = self._ended.pop()
             self._in_use -= loan.nbytes
@@ -151,5 +182,5 @@ class Pool:
         """The block is then released with its holder. The oldest loans are the least likely to end soon."""
         del self._lent[loan]
         self._lent_bytes -= loan.nbytes
-        loan.block = None
+        loan.block, self._recent = None, []
         self._given_away.add(loan)

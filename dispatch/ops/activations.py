@@ -2,26 +2,61 @@
 
 from typing import Any
 
-from dispatch.calls import call
-from dispatch.definition import OPS
-from dispatch.ops import Operand, Post
+from dispatch.core.cases import FLOATS
+from dispatch.core.op import OPS
+from dispatch.eager.calls import call
+from dispatch.ops.arguments import Operand, Post
 from dispatch.ops.elementwise_rules import elementwise, floating, numeric, per_channel, same
 
-_RELU = elementwise("relu", "x", same, exact=True)
-_RELU6 = elementwise("relu6", "x", numeric, exact=True)
+__all__ = [
+    "bias_add",
+    "clip",
+    "elu",
+    "gelu",
+    "hardsigmoid",
+    "hardswish",
+    "leaky_relu",
+    "mish",
+    "prelu",
+    "relu",
+    "relu6",
+    "sigmoid",
+    "silu",
+    "softplus",
+    "swish",
+    "tanh",
+]
+
+_RELU = elementwise("relu", "x", same, exact=True, workload="unary", signed_zeros=False)
+_RELU6 = elementwise("relu6", "x", numeric, exact=True, signed_zeros=False)
 _SIGMOID = elementwise("sigmoid", "x", floating)
-_TANH = elementwise("tanh", "x", floating)
-_SILU = elementwise("silu", "x", floating)
-_HARDSWISH = elementwise("hardswish", "x", floating)
-_HARDSIGMOID = elementwise("hardsigmoid", "x", floating)
+_TANH = elementwise("tanh", "x", floating, workload="unary")
+_SILU = elementwise("silu", "x", floating, workload="unary")
+_HARDSWISH = elementwise("hardswish", "x", floating, signed_zeros=False)
+_HARDSIGMOID = elementwise("hardsigmoid", "x", floating, signed_zeros=False)
 _MISH = elementwise("mish", "x", floating)
 _SOFTPLUS = elementwise("softplus", "x", floating)
-_LEAKY_RELU = elementwise("leaky_relu", "x alpha", floating, alpha=0.01)
-_ELU = elementwise("elu", "x alpha", floating, alpha=1.0)
-_GELU = elementwise("gelu", "x", floating, approximate="none")
-_CLIP = elementwise("clip", "x min max", same, exact=True, min=None, max=None)
-_BIAS_ADD = per_channel("bias_add", "bias", same)
-_PRELU = per_channel("prelu", "slope", numeric)
+_LEAKY_RELU = elementwise("leaky_relu", "x alpha", floating, defaults={"alpha": 0.01})
+_ELU = elementwise("elu", "x alpha", floating, defaults={"alpha": 1.0})
+_GELU = elementwise(
+    "gelu",
+    "x",
+    floating,
+    words={"approximate": ("none", "tanh")},
+    workload="unary",
+    samples=[f"gelu x={FLOATS} approximate=tanh"],
+)
+_CLIP = elementwise(
+    "clip",
+    "x min max",
+    same,
+    exact=True,
+    defaults={"min": None, "max": None},
+    signed_zeros=False,
+    samples=[f"clip x={FLOATS} min=-0.5 max=0.75"],
+)
+_BIAS_ADD = per_channel("bias_add", "bias", same, "nhwc")
+_PRELU = per_channel("prelu", "slope", numeric, "nchw", one_for_all=True)
 OPS["swish"] = _SILU
 
 

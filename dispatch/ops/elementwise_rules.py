@@ -1,4 +1,4 @@
-"""The shape and dtype rules of the elementwise ops."""
+"""What the definitions of the elementwise ops share: rules for shapes and types, and cases."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 
 from dispatch.core import dtypes
+from dispatch.core.cases import EACH, FLOATS, IMAGE, INTEGERS, Cases, Draw
 from dispatch.core.desc import Shape, TensorDesc
-from dispatch.core.problem import Step
-from dispatch.definition import Arguments, Op, Outcome, ValueCheck, define
-from dispatch.resolve import broadcast
+from dispatch.core.op import Op, define
+from dispatch.core.rules import BOUND, CHANNELS, CONDITION, NUMBER, Arguments, Outcome, Range, broadcast
+from dispatch.core.step import Step
 
 #: From the arguments and the promoted dtype of the operands, the types to compute in and to give.
 Typing = Callable[[Arguments, np.dtype], tuple[np.dtype, np.dtype]]
 
-#: These arguments take no part in promotion.
-_PARAMETERS = ("alpha", "cond")
+#: Elementwise ops use these names for these purposes.
+_ROLES = {"alpha": NUMBER, "cond": CONDITION, "min": BOUND, "max": BOUND}
 
 
 def same(call: Arguments, given: np.dtype) -> tuple[np.dtype, np.dtype]:
@@ -69,48 +70,86 @@ def _broadcast_all(call: Arguments) -> tuple[Shape, TensorDesc | None]:
     return shape, next((tensor for tensor in call.tensors.values() if tensor.shape == shape), None)
 
 
-def _gelu_attrs(call: Arguments) -> tuple[tuple[str, Any], ...]:
-    approximate = call.attrs["approximate"]
-    if not isinstance(approximate, str) or approximate not in ("none", "tanh"):
-        raise ValueError(f"{call.op}: approximate must be 'none' or 'tanh', got {approximate!r}")
-    return (("approximate", approximate),)
-
-
 def elementwise(
-    name: str, operands: str, typing: Typing, *, exact: bool = False, checks: Any = None, **defaults: Any
+    name: str,
+    operands: str,
+    typing: Typing,
+    *,
+    exact: bool = False,
+    defaults: Mapping[str, Any] = {},
+    words: Mapping[str, tuple[str, ...]] = {},
+    ranges: Callable[[Step, Sequence[TensorDesc]], Mapping[str, Range]] | None = None,
+    samples: Sequence[str] = (),
+    **cases: Any,
 ) -> Op:
+    """`words` has the choices of each attribute, its default first. `samples` add to the usual ones."""
     names = tuple(operands.split())
-    data = [operand for operand in names if operand not in _PARAMETERS]
+    roles = {operand: _ROLES[operand] for operand in names if operand in _ROLES}
+    tensors = [operand for operand in names if roles.get(operand) is not NUMBER]
+    data = [operand for operand in tensors if roles.get(operand) is not CONDITION]
 
     def rule(call: Arguments) -> Outcome:
-        call.expect_number("alpha")
         shape, like = _broadcast_all(call)
         compute, dtype = typing(call, call.promoted(data))
         if exact and typing is not comparison and typing is not logical:
             compute = dtype
-        return Outcome(shape, compute, dtype, like, _gelu_attrs(call) if call.attrs else (), exact)
+        for attr, word in call.attrs.items():
+            if not isinstance(word, str) or word not in words[attr]:
+                raise ValueError(f"{call.op}: {attr} must be {' or '.join(map(repr, words[attr]))}, got {word!r}")
+        return Outcome(shape, compute, dtype, like, tuple(call.attrs.items()), exact)
 
-    attrs = tuple(key for key in defaults if key not in names)
-    return define(Op(name, "elementwise", names, attrs, rule, defaults, True, names, checks, typing is comparison))
+    def draw(parts: Draw) -> str:
+        x = parts.tensor(parts.matrix())
+        return " ".join([name, *(f"{operand}={'float' if operand in defaults else x}" for operand in tensors)])
+
+    usual = [" ".join([name, *(f"{operand}={x}" for operand in tensors)]) for x in (FLOATS, INTEGERS)]
+    return define(
+        Op(
+            name,
+            "elementwise",
+            names,
+            tuple(words),
+            rule,
+            Cases([*usual, *samples], **{"draw": draw, "signed_zeros": True, **cases}),
+            defaults={**defaults, **{attr: choices[0] for attr, choices in words.items()}},
+            roles=roles,
+            in_place=names,
+            ranges=ranges,
+            fusable=True,
+            compiled=tuple(words),
+            implied=tuple(words),
+            compares=typing is comparison,
+        )
+    )
 
 
-def whole_powers(step: Step, operands: Sequence[TensorDesc]) -> Mapping[str, ValueCheck]:
-    def check(exponent: Any) -> None:
-        # A narrower `dtype=` can make a negative number of a large one.
-        exponent = exponent.astype(step.compute, copy=False) if isinstance(exponent, np.ndarray) else exponent
-        if np.any(np.less(exponent, 0)):
-            raise ValueError(
-                f"pow: b holds {np.min(exponent)}, but integers take no negative power; pass a float dtype="
-            )
+def per_channel(name: str, weight: str, typing: Typing, layout: str, *, one_for_all: bool = False) -> Op:
+    """`layout` is that of its sample."""
 
-    return {} if dtypes.is_float(step.compute) else {"b": check}
-
-
-def per_channel(name: str, weight: str, typing: Typing) -> Op:
     def rule(call: Arguments) -> Outcome:
         x, axis = call.tensors["x"], call.channel_axis(least_rank=1)
-        if weight == "bias" or call.tensors[weight].shape not in ((), (1,)):
+        if not (one_for_all and call.tensors[weight].shape in ((), (1,))):
             call.expect([weight], (x.shape[axis],))
         return Outcome(x.shape, *typing(call, call.promoted(["x"], [weight])), x, (("channel_axis", axis),))
 
-    return define(Op(name, "channel", ("x", weight), ("channel_axis",), rule, {"channel_axis": 1}, True, ("x",)))
+    def draw(parts: Draw) -> str:
+        shape, layout = parts.image()
+        return f"{name} x={parts.tensor(shape, layout)} {weight}={parts.tensor(shape[1:2])}"
+
+    attrs = ("channel_axis",)
+    return define(
+        Op(
+            name,
+            "channel",
+            ("x", weight),
+            attrs,
+            rule,
+            Cases([f"{name} x=f32:{IMAGE}:{layout} {weight}={EACH}"], draw, "unary", signed_zeros=True),
+            defaults={"channel_axis": 1},
+            roles={weight: CHANNELS},
+            in_place=("x",),
+            fusable=True,
+            inherited=attrs,
+            implied=attrs,
+        )
+    )

@@ -1,28 +1,36 @@
 """The ops that move elements. Those that can give a view do so before any dispatch."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from dispatch import registry
-from dispatch.calls import Describing, call
 from dispatch.core import dtypes
+from dispatch.core.cases import FLOATS, IMAGE, ROWS, Cases, Draw
 from dispatch.core.desc import LAYOUTS, MAX_RANK, Shape, TensorDesc, checked_axis, integers, reshaped_strides
 from dispatch.core.dlpack import exportable
 from dispatch.core.errors import IndexOutOfRange
-from dispatch.core.problem import Step
-from dispatch.definition import Arguments, Op, Outcome, ValueCheck, define
-from dispatch.operands import coerce, desc_of
-from dispatch.ops import Operand, Post
+from dispatch.core.op import Op, define
+from dispatch.core.rules import INDICES, LIST, Arguments, Outcome, Range
+from dispatch.core.step import Step
+from dispatch.eager.calls import Describing, call
+from dispatch.ops.arguments import Operand, Post
+from dispatch.selection import registry
 from dispatch.tensor import Tensor
+from dispatch.tensor.operands import coerce, desc_of
+
+__all__ = ["astype", "concatenate", "reorder", "reshape", "take", "transpose"]
 
 
 def _moved(args: Arguments, shape: Shape, like: TensorDesc | None, *attrs: tuple[str, Any]) -> Outcome:
     if len(shape) > MAX_RANK:
         raise ValueError(f"{args.op}: the result would have rank {len(shape)}; the limit is {MAX_RANK}")
-    dtype = args.promoted([name for name in args.tensors if name != "indices"]) if args.dtype is None else args.dtype
+    dtype = (
+        args.promoted([name for name in args.tensors if args.roles.get(name) is not INDICES])
+        if args.dtype is None
+        else args.dtype
+    )
     return Outcome(shape, dtype, dtype, like, attrs, exact=True)
 
 
@@ -100,27 +108,130 @@ def _take(args: Arguments) -> Outcome:
     return _moved(args, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x, ("axis", axis))
 
 
-def _check_indices(step: Step, operands: Sequence[TensorDesc]) -> Mapping[str, ValueCheck]:
+def _index_range(step: Step, operands: Sequence[TensorDesc]) -> Mapping[str, Range]:
     axis = step.attr("axis")
     size = operands[0].size if axis is None else operands[0].shape[axis]
-    where = f"x of {size} elements" if axis is None else f"axis {axis} of size {size}"
 
-    def check(indices: Any) -> None:
-        for index in (int(np.min(indices)), int(np.max(indices))) if np.size(indices) else ():
-            if not -size <= index < size:
-                raise IndexOutOfRange(f"take: indices hold {index}, out of range for {where}")
+    def error(index: int) -> Exception:
+        where = f"x of {size} elements" if axis is None else f"axis {axis} of size {size}"
+        return IndexOutOfRange(f"take: indices hold {index}, out of range for {where}")
 
-    return {"indices": check}
+    return {"indices": Range(-size, size - 1, error)}
 
 
-_RESHAPE = define(Op("reshape", "movement", ("x",), ("shape",), _reshape))
-_TRANSPOSE = define(Op("transpose", "movement", ("x",), ("axes",), _transpose, {"axes": None}))
-_REORDER = define(
-    Op("reorder", "movement", ("x",), ("layout", "channel_axis"), _reorder, {"channel_axis": 1}, in_place=("x",))
+def _random_indices(values: np.ndarray, arguments: Mapping[str, Any]) -> np.ndarray:
+    x, axis, is_signed = arguments["x"], arguments.get("axis", 0), arguments["indices"].dtype.kind == "i"
+    size = x.size if axis is None else x.shape[axis]
+    return np.random.default_rng(np.abs(values[:8]).astype(int)).integers(-size * is_signed, max(size, 1), values.size)
+
+
+def _draw_reshape(parts: Draw) -> str:
+    shape = parts.image()[0]
+    return f"reshape x={parts.tensor(shape, 'nhwc')} shape={shape[0]},-1 dtype=f32"
+
+
+def _draw_reorder(parts: Draw) -> str:
+    shape, layout = parts.image()
+    target = parts.pick([name for name in ("nchw", "nhwc", "nc4hw4") if name != layout])
+    return f"reorder x={parts.tensor(shape, layout)} layout={target}{parts.pick(['', '', ' dtype=f16'])}"
+
+
+def _draw_concatenate(parts: Draw) -> str:
+    rows, columns = parts.matrix()
+    half = parts.tensor((rows, -(-columns // 2)))
+    return f"concatenate tensors={half} tensors={half} axis=1"
+
+
+def _draw_take(parts: Draw) -> str:
+    shape = parts.matrix()
+    return f"take x={parts.tensor(shape)} indices={parts.tensor(shape[:1], dtype='i64')}"
+
+
+def _movement(
+    name: str, operands: str, attrs: str, rule: Callable[[Arguments], Outcome], cases: Cases, **more: Any
+) -> Op:
+    cases = cases._replace(signed_zeros=True)
+    return define(Op(name, "movement", tuple(operands.split()), tuple(attrs.split()), rule, cases, **more))
+
+
+_RESHAPE = _movement(
+    "reshape", "x", "shape", _reshape, Cases([f"reshape x=f32:{IMAGE}:nhwc shape=8,3,247 dtype=f32"], _draw_reshape)
 )
-_ASTYPE = define(Op("astype", "elementwise", ("x",), ("dtype",), _astype, fusable=True, in_place=("x",)))
-_CONCATENATE = define(Op("concatenate", "movement", ("tensors",), ("axis",), _concatenate, {"axis": 0}))
-_TAKE = define(Op("take", "movement", ("x", "indices"), ("axis",), _take, {"axis": 0}, checks=_check_indices))
+_TRANSPOSE = _movement(
+    "transpose",
+    "x",
+    "axes",
+    _transpose,
+    Cases(
+        [f"transpose x={FLOATS} axes=2,0,1 dtype=f16"],
+        lambda parts: f"transpose x={parts.tensor(parts.matrix())} dtype=f32",
+        "movement",
+    ),
+    defaults={"axes": None},
+)
+_REORDER = _movement(
+    "reorder",
+    "x",
+    "layout channel_axis",
+    _reorder,
+    Cases(
+        ["reorder x=f32:2x7x19x23 layout=nc4hw4", "reorder x=u8:2x3x29x31:nhwc layout=nchw dtype=f16"],
+        _draw_reorder,
+        "movement",
+        3,
+    ),
+    defaults={"channel_axis": 1},
+    in_place=("x",),
+    implied=("channel_axis",),
+)
+_CONCATENATE = _movement(
+    "concatenate",
+    "tensors",
+    "axis",
+    _concatenate,
+    Cases(
+        [
+            f"concatenate tensors={ROWS} tensors=f16:67x5 tensors=f32:67x1 axis=1",
+            f"concatenate tensors={ROWS}:s1,67 tensors=f32:2x6x3x1:nc4hw4 tensors=f32:0d axis=none",
+        ],
+        _draw_concatenate,
+        "movement",
+    ),
+    defaults={"axis": 0},
+    roles={"tensors": LIST},
+)
+_TAKE = _movement(
+    "take",
+    "x indices",
+    "axis",
+    _take,
+    Cases(
+        [f"take x={ROWS} indices=i64:7x9 axis=0", f"take x={ROWS}:s1,67 indices=i64:71x59 axis=none"],
+        _draw_take,
+        "movement",
+        values={"indices": _random_indices},
+    ),
+    defaults={"axis": 0},
+    roles={"indices": INDICES},
+    ranges=_index_range,
+)
+_ASTYPE = define(
+    Op(
+        "astype",
+        "elementwise",
+        ("x",),
+        ("dtype",),
+        _astype,
+        Cases(
+            [f"astype x={FLOATS} dtype=bf16"],
+            lambda parts: f"astype x={parts.tensor(parts.matrix())} dtype=f16",
+            signed_zeros=True,
+        ),
+        in_place=("x",),
+        fusable=True,
+        rounds=True,
+    )
+)
 
 
 def _viewable(op: str, x: Any, post: Post, dtype: Any, out: Any, impl: Any) -> Any:
@@ -200,7 +311,7 @@ def reorder(
     if out is not None:
         target = desc_of(coerce(out, "reorder: out"), "reorder: out")
         wanted = _reorder(
-            Arguments("reorder", {"x": target}, {"layout": layout, "channel_axis": channel_axis}, None, None)
+            Arguments("reorder", {"x": target}, {"layout": layout, "channel_axis": channel_axis}, None, None, {})
         )
         assert wanted.like is not None
         if target.size and (target.blocking, target.order) != (wanted.like.blocking, wanted.like.order):

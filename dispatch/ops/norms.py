@@ -1,21 +1,24 @@
 """The norms over channels and over axes, and softmax."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from dispatch.calls import call
+from dispatch.core.cases import EACH, IMAGE, ROWS, Cases, Draw, positive
 from dispatch.core.desc import TensorDesc, integer
-from dispatch.core.problem import Step
-from dispatch.definition import Arguments, Op, Outcome, ValueCheck, define
-from dispatch.operands import checked_target
-from dispatch.ops import Axes, Operand, Post
-from dispatch.resolve import broadcast, check_target
+from dispatch.core.op import Op, define
+from dispatch.core.rules import CHANNELS, NUMBER, OUTPUT, Arguments, Outcome, Range, broadcast, check_target
+from dispatch.core.step import Step
+from dispatch.eager.calls import call
+from dispatch.ops.arguments import Axes, Operand, Post
+from dispatch.tensor.operands import checked_target
+
+__all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "log_softmax", "rms_norm", "softmax"]
 
 _DEFAULTS = {"eps": 1e-5, "channel_axis": 1, "axis": -1}
 
 
 def _outcome(args: Arguments, *attrs: tuple[str, Any]) -> Outcome:
-    args.expect_number("eps")
     x, dtype = args.tensors["x"], args.promoted(["x", "residual"], ["mean", "var", "weight", "bias", "add"])
     return Outcome(x.shape, *args.float_types(dtype), x, attrs)
 
@@ -64,28 +67,131 @@ def _over_axes(args: Arguments) -> Outcome:
     return outcome
 
 
-def _check_eps(step: Step, operands: Sequence[TensorDesc]) -> Mapping[str, ValueCheck]:
-    def check(eps: Any) -> None:
-        if not eps >= 0:
-            raise ValueError(f"{step.op}: eps must be 0 or more, got {eps}")
-
-    return {"eps": check}
+def _eps_range(step: Step, operands: Sequence[TensorDesc]) -> Mapping[str, Range]:
+    return {"eps": Range(0, math.inf, lambda eps: ValueError(f"{step.op}: eps must be 0 or more, got {eps}"))}
 
 
-def _norm(name: str, operands: str, attrs: str, rule: Callable[[Arguments], Outcome]) -> Op:
-    names, fusable = tuple(operands.split()), name == "batch_norm"
-    defaults = {key: _DEFAULTS.get(key) for key in (*names[1:], *attrs.split()) if key != "groups"}
-    family, checks = ("norm", _check_eps) if "eps" in names else ("softmax", None)
-    return define(Op(name, family, names, tuple(attrs.split()), rule, defaults, fusable, ("x", "residual"), checks))
+def _draw_image(parts: Draw, multiple: int = 1) -> tuple[str, str]:
+    """The words of x, weight and bias, and a tensor with a value for each channel."""
+    shape, layout = parts.image(multiple)
+    each = parts.tensor(shape[1:2], dtype="f32")
+    return f"x={parts.tensor(shape, layout)} weight={each} bias={each}", each
 
 
-_BATCH_NORM = _norm("batch_norm", "x mean var weight bias eps", "channel_axis", _batch_norm)
-_GROUP_NORM = _norm("group_norm", "x weight bias eps add", "groups channel_axis", _group_norm)
-_INSTANCE_NORM = _norm("instance_norm", "x weight bias eps", "channel_axis", _instance_norm)
-_LAYER_NORM = _norm("layer_norm", "x weight bias eps residual residual_out", "axis", _over_axes)
-_RMS_NORM = _norm("rms_norm", "x weight eps residual residual_out", "axis", _over_axes)
-_SOFTMAX = _norm("softmax", "x", "axis", _over_axes)
-_LOG_SOFTMAX = _norm("log_softmax", "x", "axis", _over_axes)
+def _draw_batch_norm(parts: Draw) -> str:
+    words, each = _draw_image(parts)
+    return f"batch_norm {words}" + f" mean={each} var={each} post=relu" * (parts.random.random() < 0.6)
+
+
+def _draw_group_norm(parts: Draw) -> str:
+    groups = parts.pick([2, 8, 32])
+    return f"group_norm {_draw_image(parts, groups)[0]} groups={groups} post=silu"
+
+
+def _draw_rows(form: str) -> Callable[[Draw], str]:
+    return lambda parts: form.format(x=parts.tensor(shape := parts.matrix()), each=parts.tensor(shape[1:]))
+
+
+def _norm(
+    name: str, operands: str, attrs: str, rule: Callable[[Arguments], Outcome], cases: Cases, fusable: bool = False
+) -> Op:
+    names, others = tuple(operands.split()), tuple(attrs.split())
+    channel_axis = ("channel_axis",) * ("channel_axis" in others)
+    each = dict.fromkeys(("mean", "var", "weight", "bias"), CHANNELS) if channel_axis else {}
+    return define(
+        Op(
+            name,
+            "norm",
+            names,
+            others,
+            rule,
+            # Normalised values have a scale of 1, however small the weights make the result.
+            cases._replace(values={"var": positive}, scale=lambda attrs, arguments: 1.0),
+            defaults={key: _DEFAULTS.get(key) for key in (*names[1:], *others) if key != "groups"},
+            roles={key: role for key, role in {"eps": NUMBER, "residual_out": OUTPUT, **each}.items() if key in names},
+            in_place=("x", "residual"),
+            ranges=_eps_range,
+            fusable=fusable,
+            inherited=channel_axis,
+            implied=channel_axis,
+        )
+    )
+
+
+def _softmax(name: str, sample: str, weight: int) -> Op:
+    def draw(parts: Draw) -> str:
+        if parts.random.random() < 0.3:
+            return f"{name} x={parts.tensor(*parts.image())} axis=1"
+        return f"{name} x={parts.tensor(parts.matrix())} axis={parts.pick([1, 1, 1, 0])}"
+
+    cases = Cases([f"{name} {sample}"], draw, "softmax", weight)
+    return define(Op(name, "softmax", ("x",), ("axis",), _over_axes, cases, {"axis": -1}, in_place=("x",)))
+
+
+_AFFINE = f"weight={EACH} bias={EACH}"
+_BATCH_NORM = _norm(
+    "batch_norm",
+    "x mean var weight bias eps",
+    "channel_axis",
+    _batch_norm,
+    Cases(
+        [
+            f"batch_norm x=f32:{IMAGE} mean={EACH} var={EACH} {_AFFINE} post=relu",
+            f"batch_norm x=f32:{IMAGE}:nhwc {_AFFINE}",
+        ],
+        _draw_batch_norm,
+        "channel norm",
+        2,
+    ),
+    fusable=True,
+)
+_GROUP_NORM = _norm(
+    "group_norm",
+    "x weight bias eps add",
+    "groups channel_axis",
+    _group_norm,
+    Cases(
+        [f"group_norm x=f16:{IMAGE}:nhwc groups=4 {_AFFINE} add=f32:2x12 post=silu"],
+        _draw_group_norm,
+        "channel norm",
+        2,
+    ),
+)
+_INSTANCE_NORM = _norm(
+    "instance_norm",
+    "x weight bias eps",
+    "channel_axis",
+    _instance_norm,
+    Cases(
+        [f"instance_norm x=f32:{IMAGE} {_AFFINE}"],
+        lambda parts: f"instance_norm {_draw_image(parts)[0]}",
+        "channel norm",
+    ),
+)
+_LAYER_NORM = _norm(
+    "layer_norm",
+    "x weight bias eps residual residual_out",
+    "axis",
+    _over_axes,
+    Cases(
+        [f"layer_norm x={ROWS} weight=f32:131 bias=f32:131 residual=f32:131 residual_out={ROWS}"],
+        _draw_rows("layer_norm x={x} weight={each} bias={each}"),
+        "axis norm",
+    ),
+)
+_RMS_NORM = _norm(
+    "rms_norm",
+    "x weight eps residual residual_out",
+    "axis",
+    _over_axes,
+    Cases(
+        ["rms_norm x=bf16:67x131 weight=f32:131:const"],
+        _draw_rows("rms_norm x={x} weight={each} residual={x}"),
+        "axis norm",
+    ),
+)
+_SOFTMAX = _softmax("softmax", f"x={ROWS}", weight=3)
+_LOG_SOFTMAX = _softmax("log_softmax", f"x={ROWS} axis=0", weight=1)
 
 
 def _output(residual_out: Any) -> Any:

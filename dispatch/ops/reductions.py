@@ -1,47 +1,92 @@
 """The reductions."""
 
 import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from dispatch.calls import call
+import numpy as np
+
 from dispatch.core import dtypes
-from dispatch.definition import Arguments, Op, Outcome, define
-from dispatch.ops import Axes, Operand, Post
+from dispatch.core.cases import FLOATS, IMAGE, ROWS, Cases, Draw
+from dispatch.core.op import Op, define
+from dispatch.core.rules import Arguments, Outcome
+from dispatch.eager.calls import call
+from dispatch.ops.arguments import Axes, Operand, Post
+
+__all__ = ["argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var"]
 
 
-def _reduction(name: str) -> Op:
+#: From the arguments and the number of elements that each output has: the types to compute in and to give, and the
+#: largest index that can come up.
+Typing = Callable[[Arguments, int], tuple[np.dtype, np.dtype, int]]
+
+
+def _statistic(args: Arguments, length: int) -> tuple[np.dtype, np.dtype, int]:
+    return *args.float_types(args.tensors["x"].dtype), 0
+
+
+def _total(args: Arguments, length: int) -> tuple[np.dtype, np.dtype, int]:
+    given = args.tensors["x"].dtype
+    wide = dtypes.U64 if given.kind == "u" else dtypes.I64
+    return *args.types(given if dtypes.is_float(given) else wide, from_any_integer=True), 0
+
+
+def _position(args: Arguments, length: int) -> tuple[np.dtype, np.dtype, int]:
+    x = args.tensors["x"]
+    if not length:
+        raise ValueError(f"{args.op}: x of shape {x.shape} has no elements along axis={args.attrs['axis']}")
+    return x.dtype, dtypes.I64 if args.dtype is None else args.dtype, length - 1
+
+
+def _extreme(args: Arguments, length: int) -> tuple[np.dtype, np.dtype, int]:
+    given = _position(args, length)[0]
+    args.refuse_lossy_dtype()
+    return given, given if args.dtype is None else args.dtype, 0
+
+
+def _sum_of_terms(attrs: Mapping[str, Any], arguments: Mapping[str, Any]) -> float:
+    """A sum's scale is that of its terms."""
+    terms = np.nan_to_num(np.abs(np.asarray(arguments["x"]).astype(np.float64)), posinf=0)
+    return float(np.asarray(terms.sum(attrs["axis"])).max(initial=0))
+
+
+def _mean_of_terms(attrs: Mapping[str, Any], arguments: Mapping[str, Any]) -> float:
+    return _sum_of_terms(attrs, arguments) / (math.prod(arguments["x"].shape[axis] for axis in attrs["axis"]) or 1)
+
+
+def _near_one(values: np.ndarray, arguments: Mapping[str, Any]) -> np.ndarray:
+    return 1 + values / 1024 if values.dtype.kind == "f" else values
+
+
+def _draw_mean(parts: Draw) -> str:
+    return f"mean x={parts.tensor(*parts.image())} axis={parts.pick(['2,3', '2,3', '1'])}"
+
+
+def _reduction(name: str, typing: Typing, sample: str, **cases: Any) -> Op:
     def rule(args: Arguments) -> Outcome:
         x = args.tensors["x"]
-        axes, keepdims, largest = args.axes(x.ndim), args.flag("keepdims"), 0
-        if name in ("mean", "var", "std"):
-            compute, dtype = args.float_types(x.dtype)
-        elif name in ("sum", "prod"):
-            wide = dtypes.U64 if x.dtype.kind == "u" else dtypes.I64
-            compute, dtype = args.types(x.dtype if dtypes.is_float(x.dtype) else wide, from_any_integer=True)
-        else:
-            if not (length := math.prod([x.shape[axis] for axis in axes])):
-                raise ValueError(f"{name}: x of shape {x.shape} has no elements along axis={args.attrs['axis']}")
-            if name.startswith("arg"):
-                usual, largest = dtypes.I64, length - 1
-            else:
-                usual = x.dtype
-                args.refuse_lossy_dtype()
-            compute, dtype = x.dtype, usual if args.dtype is None else args.dtype
+        axes, keepdims = args.axes(x.ndim), args.flag("keepdims")
+        compute, dtype, largest = typing(args, math.prod([x.shape[axis] for axis in axes]))
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdims or axis not in axes]
         return Outcome(tuple(shape), compute, dtype, x, (("axis", axes), ("keepdims", keepdims)), largest=largest)
 
-    return define(Op(name, "reduction", ("x",), ("axis", "keepdims"), rule, {"axis": None, "keepdims": False}))
+    def draw(parts: Draw) -> str:
+        return f"{name} x={parts.tensor(parts.matrix())} axis={parts.pick(['0', '1', '1', '0,1'])}"
+
+    own, defaults = Cases([f"{name} {sample}"], **{"draw": draw, **cases}), {"axis": None, "keepdims": False}
+    return define(Op(name, "reduction", ("x",), (*defaults,), rule, own, defaults, implied=("keepdims",)))
 
 
-_MEAN = _reduction("mean")
-_SUM = _reduction("sum")
-_PROD = _reduction("prod")
-_MAX = _reduction("max")
-_MIN = _reduction("min")
-_VAR = _reduction("var")
-_STD = _reduction("std")
-_ARGMAX = _reduction("argmax")
-_ARGMIN = _reduction("argmin")
+_BLOCKED = f"x=f16:{IMAGE}:nc4hw4 axis=2,3 keepdims=true"
+_MEAN = _reduction("mean", _statistic, _BLOCKED, draw=_draw_mean, workload="reduction", scale=_mean_of_terms)
+_SUM = _reduction("sum", _total, f"x={ROWS} axis=0", workload="reduction", scale=_sum_of_terms)
+_PROD = _reduction("prod", _total, f"x={ROWS} axis=1", values={"x": _near_one})
+_MAX = _reduction("max", _extreme, f"x={ROWS} axis=1", workload="reduction")
+_MIN = _reduction("min", _extreme, f"x={FLOATS} axis=0,2")
+_VAR = _reduction("var", _statistic, f"x={ROWS} axis=1", workload="reduction")
+_STD = _reduction("std", _statistic, f"x={ROWS} axis=0")
+_ARGMAX = _reduction("argmax", _position, f"x={ROWS} axis=1", workload="reduction")
+_ARGMIN = _reduction("argmin", _position, f"x={ROWS} axis=0")
 
 
 def mean(

@@ -2,18 +2,37 @@
 
 from typing import Any
 
-from dispatch.calls import call
-from dispatch.ops import Operand, Post
+from dispatch.core.cases import positive
+from dispatch.eager.calls import call
+from dispatch.ops.arguments import Operand, Post
 from dispatch.ops.elementwise_rules import elementwise, floating, logical, numeric, same, signed
+
+__all__ = [
+    "abs",
+    "ceil",
+    "cos",
+    "erf",
+    "exp",
+    "floor",
+    "log",
+    "logical_not",
+    "negative",
+    "reciprocal",
+    "round",
+    "rsqrt",
+    "sin",
+    "sqrt",
+    "square",
+]
 
 _ABS = elementwise("abs", "x", same, exact=True)
 _NEGATIVE = elementwise("negative", "x", signed, exact=True)
 _SQUARE = elementwise("square", "x", numeric)
-_SQRT = elementwise("sqrt", "x", floating)
-_RSQRT = elementwise("rsqrt", "x", floating)
+_SQRT = elementwise("sqrt", "x", floating, workload="unary", values={"x": positive})
+_RSQRT = elementwise("rsqrt", "x", floating, values={"x": positive})
 _RECIPROCAL = elementwise("reciprocal", "x", numeric)
-_EXP = elementwise("exp", "x", floating)
-_LOG = elementwise("log", "x", floating)
+_EXP = elementwise("exp", "x", floating, workload="unary")
+_LOG = elementwise("log", "x", floating, workload="unary", values={"x": positive})
 _SIN = elementwise("sin", "x", floating)
 _COS = elementwise("cos", "x", floating)
 _ERF = elementwise("erf", "x", floating)

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-import dispatch
-from dispatch import devices, registry, text
 from dispatch.core import dtypes
-from dispatch.core.desc import HOST
+from dispatch.core.desc import HOST, TensorDesc
 from dispatch.core.errors import Unimplemented
 from dispatch.core.implementation import Implementation
 from dispatch.core.notation import tensor_text
-from dispatch.definition import OPS, find_op
-from dispatch.heuristics import workloads
-from dispatch.testing import cases, comparing, known, samples
+from dispatch.core.op import FUNCTIONS, OPS, drawn_for, find_op
+from dispatch.eager import text
+from dispatch.selection import registry
+from dispatch.tensor import devices
+from dispatch.testing import comparing, filling, known, samples
 
 __all__ = ["check"]
 
@@ -30,23 +30,23 @@ class Forced:
         self.impl = impl
 
     def __getattr__(self, op: str) -> Any:
-        return partial(getattr(dispatch, op), impl=self.impl)
+        return partial(FUNCTIONS[op], impl=self.impl)
 
 
 def with_special_values(call: text.Call, seed: int = 0) -> dict[str, Any]:
-    """As `cases.filled`, with NaN, infinities and zeros in the first operand, at its ends and elsewhere."""
-    arguments, name = cases.filled(call, seed), OPS[call.op].operands[0]
+    """As `filling.filled`, with NaN, infinities and zeros in the first operand, at its ends and elsewhere."""
+    arguments, name = filling.filled(call, seed), OPS[call.op].operands[0]
     desc = call.arguments[name]
     # What NaN and infinities become as integers is left open.
     to_integers = call.describe().problem.steps[0].compute.kind in "iu"
-    if isinstance(desc, dispatch.TensorDesc) and desc.size and dtypes.is_float(desc.dtype) and not to_integers:
+    if isinstance(desc, TensorDesc) and desc.size and dtypes.is_float(desc.dtype) and not to_integers:
         values, source = np.array(arguments[name]), random.Random(seed)
         count = 1 if OPS[call.op].family != "elementwise" else 3
         for place, value in zip(
             [-1, 0, *source.choices(range(desc.size), k=5 * count - 2)], _SPECIAL * count, strict=True
         ):
             values.flat[place] = value
-        arguments[name] = cases.tensor(values, desc)
+        arguments[name] = filling.tensor(values, desc)
     return arguments
 
 
@@ -65,10 +65,10 @@ def _is_valid(problem: str) -> bool:
 def _drawn(op: str) -> Iterator[str]:
     source = random.Random(op)
     for size in (1, 7, 60, 500, 3000, 20_000, 150_000):
-        yield workloads.for_op(op, source, size)
+        yield drawn_for(op, source, size)
     for dtype in ("f16", "bf16", "f64", "i32", "i64", "i8", "u8", "bool"):
-        yield from (workloads.for_op(op, source, size).replace("f32", dtype) for size in (30, 700, 9000))
-    base, name = workloads.for_op(op, source, 700), OPS[op].operands[0]
+        yield from (drawn_for(op, source, size).replace("f32", dtype) for size in (30, 700, 9000))
+    base, name = drawn_for(op, source, 700), OPS[op].operands[0]
     yield f"{base} post=multiply b=float post=relu"
     first = text.parse(base).describe("reference").problem.operands[0]
     if not first.blocking:
@@ -99,7 +99,7 @@ def _run(impl: str, ops: Sequence[str], problems: Sequence[str]) -> int:
             call.describe(impl).create()
         except Unimplemented:
             continue
-        for fill, note in ((cases.filled, ""), (with_special_values, ", with NaN and infinities")):
+        for fill, note in ((filling.filled, ""), (with_special_values, ", with NaN and infinities")):
             errors = comparing.compare(call, [impl], fill)
             failures += [f"{problem}{note}: {error}" for error in errors.values()]
             passed += not errors

@@ -9,7 +9,10 @@ from typing import Any
 
 import numpy as np
 
-import dispatch
+from dispatch.eager.resolve import RESULT
+from dispatch.ops import reorder
+from dispatch.selection.forcing import precision
+from dispatch.tensor import constant
 from dispatch.testing.comparing import mismatch
 
 NAN, INF = math.nan, math.inf
@@ -46,7 +49,7 @@ def constant_row(ops: Any) -> None:
 def answer_depends_on_layout(ops: Any) -> None:
     x = np.broadcast_to(f32([-1.5, -0.5, 0.5, 1.5]) + 10000, (1, 8, 4, 4))
     rows = np.broadcast_to([-1.3416354, -0.4472118, 0.4472118, 1.3416354], x.shape)
-    expect(ops.group_norm(dispatch.reorder(x, "nhwc", impl="reference"), 2), rows, 1e-6)
+    expect(ops.group_norm(reorder(x, "nhwc", impl="reference"), 2), rows, 1e-6)
 
 
 @case("layer_norm")
@@ -56,7 +59,7 @@ def squares_overflow(ops: Any) -> None:
 
 @case("group_norm")
 def group_edge_inside_a_block(ops: Any) -> None:
-    x = dispatch.reorder(f32([1, 2, 3, 10, 30, 50]).reshape(1, 6, 1, 1), "nc4hw4", impl="reference")
+    x = reorder(f32([1, 2, 3, 10, 30, 50]).reshape(1, 6, 1, 1), "nc4hw4", impl="reference")
     expect(ops.group_norm(x, 2, eps=0), np.reshape([-(1.5**0.5), 0, 1.5**0.5] * 2, x.shape), 1e-6)
 
 
@@ -103,7 +106,7 @@ def masked_softmax(ops: Any) -> None:
 
 @case("softmax")
 def pad_lanes_join_in(ops: Any) -> None:
-    x = dispatch.reorder(np.full((1, 3, 2, 2), -200, np.float32), "nc4hw4", impl="reference")
+    x = reorder(np.full((1, 3, 2, 2), -200, np.float32), "nc4hw4", impl="reference")
     expect(ops.softmax(x, 1), np.full(x.shape, 1 / 3), 1e-6)
 
 
@@ -158,7 +161,7 @@ def large_quotients(ops: Any) -> None:
 def chain_computes_a_negative_exponent(ops: Any) -> None:
     out = np.full(3, 7, np.int32)
     try:
-        ops.negative(np.array([-3, 1, -2], np.int32), post=("pow", 2, dispatch.RESULT), out=out)
+        ops.negative(np.array([-3, 1, -2], np.int32), post=("pow", 2, RESULT), out=out)
     except ValueError:
         expect(out, [7] * 3, dtype=np.int32)
         return
@@ -173,8 +176,8 @@ def _image_with(pixel: float, elsewhere: float) -> np.ndarray:
 
 def _conv(ops: Any, x: np.ndarray, window: Any, bias: float = 0) -> np.ndarray:
     """Under strict precision, with the same window for each pair of channels."""
-    weight = dispatch.constant(np.broadcast_to(f32(window), (16, 16, 3, 3)))
-    with dispatch.precision("strict"):
+    weight = constant(np.broadcast_to(f32(window), (16, 16, 3, 3)))
+    with precision("strict"):
         return np.asarray(ops.conv2d(x, weight, f32([bias] * 16), padding=1))
 
 

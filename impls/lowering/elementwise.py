@@ -1,57 +1,89 @@
 """Elementwise ops, reorders and casts: one map."""
 
 import numpy as np
+from msgspec.structs import replace
 
-from dispatch.core.desc import TensorDesc
-from dispatch.impls.expr import Expr, cast, const
-from dispatch.impls.lowering.chain import Builder, memoised, step_views
-from dispatch.impls.lowering.plan import Plan, Signature
-from dispatch.impls.lowering.views import view_of
-from dispatch.impls.program import Program
+from dispatch.core.desc import Shape, TensorDesc, dense_strides
+from dispatch.impls.ir.expr import Expr, cast, const
+from dispatch.impls.ir.formulas import FORMULAS
+from dispatch.impls.ir.program import Program
+from dispatch.impls.lowering.epilogue import OpProgram, step_views
+from dispatch.impls.lowering.lowered import Launches, Lowered, Lowering, Packing, Signature, always, memoised
+from dispatch.impls.lowering.views import View, view_of
 
 
-def moved(program: Builder, value: Expr) -> Program:
+def moved(program: OpProgram, value: Expr) -> Program:
     """Finish an op that only moves `value`, and perhaps converts it."""
-    return program.finish(cast(cast(value, program.step.dtype), program.working))
+    return program.finish(cast(cast(value, program.step.dtype), program.accumulator))
 
 
 @memoised
-def copy_program(signature: Signature, source: int = 0) -> Program:
-    program = Builder(signature)
+def copy_program(signature: Signature, source: int) -> Program:
+    program = OpProgram(signature)
     program.lead_with_result()
     return moved(program, program.raw(source))
 
 
 @memoised
 def _program(signature: Signature) -> Program:
-    program = Builder(signature)
+    program = OpProgram(signature)
     program.lead_with_result()
-    return program.finish(program.apply_step(0, None))
+    return program.finish(program.apply_step([]))
 
 
-def lower(plan: Plan) -> None:
-    shape = plan.problem.result.shape
-    if plan.step.op == "reorder":
-        plan.launch(copy_program(plan.signature), shape, step_views(plan, 1) | {0: plan.operand(0)})
-    else:
-        plan.launch(_program(plan.signature), shape, step_views(plan, 0))
+def lower(lowered: Lowered) -> None:
+    lowered.launch(_program(lowered.signature), lowered.problem.result.shape, step_views(lowered, 0))
+
+
+def reorder(lowered: Lowered) -> None:
+    views = step_views(lowered, 1) | {0: lowered.operand(0)}
+    lowered.launch(copy_program(lowered.signature, 0), lowered.problem.result.shape, views)
 
 
 @memoised
-def zero_program(itemsize: int) -> Program:
+def _plain_copy_program(source: np.dtype, target: np.dtype) -> Program:
+    program = Program()
+    program.slot("target", target, "store")
+    program.store("target", cast(program.load("source", source), target))
+    return program
+
+
+def copy(launches: Launches, shape: Shape, source: View, given: np.dtype, target: View, wanted: np.dtype) -> None:
+    launches.launch(_plain_copy_program(given, wanted), shape, {"source": source, "target": target})
+
+
+def _pack_in_order(launches: Launches, source: View, start: View, packing: Packing) -> None:
+    desc = packing.source
+    target = replace(start, strides=dense_strides(desc.shape, packing.options))
+    copy(launches, desc.shape, source, desc.dtype, target, packing.dtype)
+
+
+def packed_in_order(lowered: Lowered, index: int, dtype: np.dtype, order: Shape) -> View:
+    """A dense copy of an operand, with its axes in `order` from outermost to innermost."""
+    desc = lowered.descs[index]
+    start = lowered.packed(index, Packing(_pack_in_order, desc, dtype, desc.size, order))
+    return replace(
+        start, strides=view_of(0, TensorDesc.of(desc.shape, dtype, dense_strides(desc.shape, order))).strides
+    )
+
+
+@memoised
+def _zero_program(itemsize: int) -> Program:
     program = Program()
     program.store("lanes", const(0, np.dtype(f"u{itemsize}")))
     return program
 
 
-def zero_pad_lanes(plan: Plan) -> None:
-    problem = plan.problem
-    outputs: dict[int, TensorDesc] = {len(problem.operands): problem.result}
-    if problem.written is not None:
-        outputs[problem.written] = problem.operands[problem.written]
-    for buffer, desc in outputs.items():
-        if desc.blocking and (used := desc.shape[desc.channel_axis] % desc.block):
-            raw, axis = desc.padded(), desc.channel_axis
-            lanes = view_of(buffer, raw).starting_at(axis, raw.shape[axis] - 1).starting_at(axis + 1, used)
-            shape = (*raw.shape[:axis], 1, desc.block - used, *raw.shape[axis + 2 :])
-            plan.launch(zero_program(desc.dtype.itemsize), shape, {"lanes": lanes})
+def zero(launches: Launches, shape: Shape, target: View, dtype: np.dtype) -> None:
+    launches.launch(_zero_program(dtype.itemsize), shape, {"lanes": target})
+
+
+def zero_pad_lanes(lowered: Lowered, index: int) -> None:
+    desc = lowered.descs[index]
+    if used := desc.shape[desc.channel_axis] % desc.block:
+        raw, axis = desc.padded(), desc.channel_axis
+        lanes = view_of(index, raw).starting_at(axis, raw.shape[axis] - 1).starting_at(axis + 1, used)
+        zero(lowered, (*raw.shape[:axis], 1, desc.block - used, *raw.shape[axis + 2 :]), lanes, desc.dtype)
+
+
+LOWERINGS = {**dict.fromkeys(FORMULAS, Lowering(lower, always)), "reorder": Lowering(reorder, always)}

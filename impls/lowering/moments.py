@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dispatch.core.dtypes import F32, F64
-from dispatch.impls.expr import Expr, apply, at_least, const, mad, select
-from dispatch.impls.program import Program
+from dispatch.impls.ir.expr import Expr, apply, at_least, const, mad, select
+from dispatch.impls.ir.program import Program
 
 #: The squared distance from pivot to mean, over the variance, is how much rounding errors grow. 7 costs three bits.
 LOPSIDED = 7
@@ -131,7 +131,7 @@ def store_partials(program: Program, moments: Moments) -> None:
     values = (moments.pivot, moments.unscaled(moments.rest * 0.5), moments.spread, Expr("count", (), dtype))
     for name, value in zip(PARTIALS, values, strict=True):
         program.store(name, value)
-    program.sweeps = False
+    program.stores_elements = False
 
 
 def of_partials(

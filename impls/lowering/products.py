@@ -8,21 +8,64 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from dispatch.core.desc import Shape
 from dispatch.core.dtypes import I32, I64, is_float
 from dispatch.core.problem import Problem
-from dispatch.impls import formulas
-from dispatch.impls.expr import Expr, cast, const, select
-from dispatch.impls.lowering.chain import Builder, memoised, step_views
-from dispatch.impls.lowering.plan import Plan, Signature, Views
+from dispatch.core.schedule import NO_MEMORY
+from dispatch.impls.ir import formulas
+from dispatch.impls.ir.expr import Expr, cast, const, select
+from dispatch.impls.ir.program import Program
+from dispatch.impls.lowering.epilogue import OpProgram, step_views
+from dispatch.impls.lowering.lowered import Lowered, Lowering, Signature, Views, always, memoised
 from dispatch.impls.lowering.reductions import fold_pieces
-from dispatch.impls.lowering.views import NO_MEMORY, View, constant_view, nests
-from dispatch.impls.program import Program
+from dispatch.impls.lowering.views import Axis, Nest, View, constant_view, merged, nests
 
 #: The products that a matrix tile adds to one register, before it adds that to the sum so far and starts again. Each
 #: addition may lose 2**-24 of the total, and with equal terms they all err the same way: 8,192 in turn lose 1e-4.
-TERMS_IN_TURN = 128
+TERMS_PER_ACCUMULATOR = 128
+
+
+class Types(Struct, frozen=True):
+    """The types that a product passes through."""
+
+    #: In which its two factors are stored, and multiplied.
+    storage: tuple[np.dtype, np.dtype]
+    factor: np.dtype
+    #: In which the products are summed, and the epilogue starts.
+    accumulator: np.dtype
+    result: np.dtype
+
+
+def types_of(problem: Problem) -> Types:
+    """The tiles multiply with the ordinary multiply-add, whose factors have the accumulator's type."""
+    accumulator = problem.steps[0].accumulator
+    return Types((problem.operands[0].dtype, problem.operands[1].dtype), accumulator, accumulator, problem.result.dtype)
+
+
+class Sides(NamedTuple):
+    """The axes of a contraction by their part in a matrix product, each kind from outermost to innermost."""
+
+    #: The second factor stays in place along these.
+    rows: list[Axis]
+    #: Only the second factor moves along these.
+    columns: list[Axis]
+    batch: list[Axis]
+    #: In the order of the first factor's memory.
+    inner: list[Axis]
+
+
+def sides_of(nest: Nest, first: int) -> Sides:
+    """The factors are the slots `first` and the next. Any slots after them are positions, and move with the first."""
+    sides = Sides([], [], [], merged(sorted(nest.reduced, key=lambda axis: -abs(axis.strides[first]))))
+    for axis in nest.kept:
+        if not axis.strides[first + 1]:
+            sides.rows.append(axis)
+        else:
+            (sides.batch if axis.strides[first] or any(axis.strides[first + 2 :]) else sides.columns).append(axis)
+    return sides
 
 
 class Contraction(NamedTuple):
@@ -37,20 +80,20 @@ class Contraction(NamedTuple):
         return "row" in self.views
 
 
-def window_views(plan: Plan, image: View, axes: Shape, stride: Shape, padding: Shape, dilation: Shape) -> Views:
+def window_views(lowered: Lowered, image: View, axes: Shape, stride: Shape, padding: Shape, dilation: Shape) -> Views:
     """`image` has strides along the first two of `axes`, the output's height and width; the window's are the others.
 
     Gives it as operand 0 seen through windows, with each position's "row" and "column" in an image of some "height" and
     "width", and its "place" from the image's corner.
     """
-    rank, shape = len(image.strides), plan.problem.operands[0].shape
-    first = 2 if plan.step.attr("channel_axis") == 1 else 1
+    rank, shape = len(image.strides), lowered.problem.operands[0].shape
+    first = 2 if lowered.step.attr("channel_axis") == 1 else 1
 
     def through_windows(view: View, steps: Shape) -> View:
         strides = list(view.strides)
         for n in range(2):
             strides[axes[n]], strides[axes[n + 2]] = steps[n] * stride[n], steps[n] * dilation[n]
-        return view._replace(offset=view.offset - steps[0] * padding[0] - steps[1] * padding[1], strides=tuple(strides))
+        return replace(view, offset=view.offset - steps[0] * padding[0] - steps[1] * padding[1], strides=tuple(strides))
 
     steps, nowhere = (image.strides[axes[0]], image.strides[axes[1]]), View(NO_MEMORY, 0, (0,) * rank)
     return {
@@ -63,7 +106,7 @@ def window_views(plan: Plan, image: View, axes: Shape, stride: Shape, padding: S
     }
 
 
-def windowed(program: Builder, index_dtype: np.dtype, outside: Expr) -> Expr:
+def windowed(program: OpProgram, index_dtype: np.dtype, outside: Expr) -> Expr:
     """The element of operand 0, or `outside` in the padding."""
     program.slot(0, program.signature.dtypes[0], "gather")
     row, column, height, width, place = (
@@ -71,11 +114,11 @@ def windowed(program: Builder, index_dtype: np.dtype, outside: Expr) -> Expr:
     )
     inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
     value = program.gather(0, program.signature.dtypes[0], cast(select(inside, 0, -place), I64))
-    return select(inside, cast(value, program.working), outside)
+    return select(inside, cast(value, program.accumulator), outside)
 
 
-def index_dtype(plan: Plan) -> np.dtype:
-    x, attrs = plan.problem.operands[0], plan.problem.attrs
+def index_dtype(lowered: Lowered) -> np.dtype:
+    x, attrs = lowered.problem.operands[0], lowered.problem.attrs
     reach = sum(
         abs(stride) * (size + 4 * max(*attrs["padding"], *attrs["stride"]))
         for size, stride in zip(x.shape, x.strides, strict=True)
@@ -83,65 +126,69 @@ def index_dtype(plan: Plan) -> np.dtype:
     return I32 if reach < 2**30 else I64
 
 
-def matmul_outputs(plan: Plan) -> Views:
+def matmul_outputs(lowered: Lowered) -> Views:
     """The result and the operands of the bias and the post-ops."""
-    views = step_views(plan, 1)
-    if (bias := dict(plan.step.args).get("bias")) is not None:
-        views[bias] = plan.operand(bias).broadcast(plan.problem.result.ndim)
+    views = step_views(lowered, 1)
+    if (bias := dict(lowered.step.args).get("bias")) is not None:
+        views[bias] = lowered.operand(bias).broadcast(lowered.problem.result.ndim)
     return views
 
 
-def of_matmul(plan: Plan, copy: View | None = None) -> Contraction:
+def of_matmul(lowered: Lowered, copy: View | None = None) -> Contraction:
     """Over the result's axes and the inner one. `copy` stands for operand 0."""
-    (a, b), result = plan.problem.operands[:2], plan.problem.result
+    (a, b), result = lowered.problem.operands[:2], lowered.problem.result
     rank, batch = result.ndim, result.ndim - (a.ndim > 1) - (b.ndim > 1)
-    views = {name: view.placed(range(rank), rank + 1) for name, view in matmul_outputs(plan).items()}
-    views[0] = (copy or plan.operand(0)).placed(
+    views = {name: view.placed(range(rank), rank + 1) for name, view in matmul_outputs(lowered).items()}
+    views[0] = (copy or lowered.operand(0)).placed(
         [*range(batch + 2 - a.ndim, batch + 1)] * (a.ndim > 1) + [rank], rank + 1
     )
-    views[1] = plan.operand(1).placed([*range(batch + 2 - b.ndim, batch), rank] + [rank - 1] * (b.ndim > 1), rank + 1)
+    views[1] = lowered.operand(1).placed(
+        [*range(batch + 2 - b.ndim, batch), rank] + [rank - 1] * (b.ndim > 1), rank + 1
+    )
     return Contraction((*result.shape, a.shape[-1]), (rank,), views)
 
 
-def image_axes(plan: Plan) -> Shape:
+def image_axes(lowered: Lowered) -> Shape:
     """For each axis of an image, its place in the order batch, channels, height, width."""
-    return (0, 1, 2, 3) if plan.step.attr("channel_axis") == 1 else (0, 2, 3, 1)
+    return (0, 1, 2, 3) if lowered.step.attr("channel_axis") == 1 else (0, 2, 3, 1)
 
 
-def in_nchw(plan: Plan, shape: Shape) -> Shape:
-    return tuple(shape[image_axes(plan).index(axis)] for axis in range(4))
+def in_nchw(lowered: Lowered, shape: Shape) -> Shape:
+    return tuple(shape[image_axes(lowered).index(axis)] for axis in range(4))
 
 
-def conv_outputs(plan: Plan) -> Views:
+def conv_outputs(lowered: Lowered) -> Views:
     """The result and the operands of the bias and the post-ops, over (batch, channels, height, width)."""
-    views = {name: view.placed(image_axes(plan), 4) for name, view in step_views(plan, 1).items()}
-    if (bias := dict(plan.step.args).get("bias")) is not None:
-        views[bias] = plan.operand(bias).placed((1,), 4)
+    views = {name: view.placed(image_axes(lowered), 4) for name, view in step_views(lowered, 1).items()}
+    if (bias := dict(lowered.step.args).get("bias")) is not None:
+        views[bias] = lowered.operand(bias).placed((1,), 4)
     return views
 
 
-def of_conv(plan: Plan, padded_image: View | None = None) -> Contraction:
+def of_conv(lowered: Lowered, padded_image: View | None = None) -> Contraction:
     """Over (batch, group, output, height, width, input, window row, window column).
 
     `padded_image`, over (batch, channels, height, width), stands for operand 0 with its padding in place.
     """
-    attrs, weight = plan.problem.attrs, plan.problem.operands[1]
-    groups, (batch, channels, *sizes) = attrs["groups"], in_nchw(plan, plan.problem.result.shape)
-    views = {name: view.split(1, channels // groups).placed(range(5), 8) for name, view in conv_outputs(plan).items()}
-    views[1] = plan.operand(1).split(0, channels // groups).placed((1, 2, 5, 6, 7), 8)
+    attrs, weight = lowered.problem.attrs, lowered.problem.operands[1]
+    groups, (batch, channels, *sizes) = attrs["groups"], in_nchw(lowered, lowered.problem.result.shape)
+    views = {
+        name: view.split(1, channels // groups).placed(range(5), 8) for name, view in conv_outputs(lowered).items()
+    }
+    views[1] = lowered.operand(1).split(0, channels // groups).placed((1, 2, 5, 6, 7), 8)
     image = (
-        (padded_image or plan.operand(0).placed(image_axes(plan), 4))
+        (padded_image or lowered.operand(0).placed(image_axes(lowered), 4))
         .split(1, weight.shape[1])
         .placed((0, 1, 5, 3, 4), 8)
     )
     padding = (0, 0) if padded_image else attrs["padding"]
-    windows = window_views(plan, image, (3, 4, 6, 7), attrs["stride"], padding, attrs["dilation"])
+    windows = window_views(lowered, image, (3, 4, 6, 7), attrs["stride"], padding, attrs["dilation"])
     views |= windows if any(padding) else {0: windows[0]}
     return Contraction((batch, groups, channels // groups, *sizes, *weight.shape[1:]), (5, 6, 7), views)
 
 
-def contraction(plan: Plan) -> Contraction:
-    return of_matmul(plan) if plan.step.op == "matmul" else of_conv(plan)
+def contraction(lowered: Lowered) -> Contraction:
+    return of_matmul(lowered) if lowered.step.op == "matmul" else of_conv(lowered)
 
 
 def unsupported_by_tiles(problem: Problem) -> str | None:
@@ -155,7 +202,7 @@ def unsupported_by_tiles(problem: Problem) -> str | None:
     return None
 
 
-def with_bias(program: Builder, total: Expr) -> Builder:
+def with_bias(program: OpProgram, total: Expr) -> OpProgram:
     bias = program.given("bias")
     return program.finish(total if bias is None else formulas.add(total, bias))
 
@@ -163,49 +210,52 @@ def with_bias(program: Builder, total: Expr) -> Builder:
 @memoised
 def epilogue(signature: Signature) -> Program:
     """From the slot "product" to the result."""
-    program = Builder(signature)
+    program = OpProgram(signature)
     program.lead_with_result()
-    return with_bias(program, program.load("product", program.working))
+    return with_bias(program, program.load("product", program.accumulator))
 
 
 @memoised
 def _program(signature: Signature, role: str, lead: int, padded: np.dtype | None) -> Program:
     """`role` is "whole", "pieces", "merge" or "empty". With padding, `padded` is the dtype of positions."""
-    program = Builder(signature)
-    zero = const(0, program.working)
+    program = OpProgram(signature)
+    zero = const(0, program.accumulator)
     if role == "empty":
         program.lead_with_result()
         return with_bias(program, zero)
-    program.sweeps = False
+    program.stores_elements = False
     if role == "merge":
-        return with_bias(program, program.stage().fold("sum", program.load("partial", program.working)))
-    first = cast(program.raw(lead), program.working) if padded is None else windowed(program, padded, zero)
-    total = program.stage().fold("sum", formulas.multiply(first, cast(program.raw(1 - lead), program.working)))
+        return with_bias(program, program.stage().fold("sum", program.load("partial", program.accumulator)))
+    first = cast(program.raw(lead), program.accumulator) if padded is None else windowed(program, padded, zero)
+    total = program.stage().fold("sum", formulas.multiply(first, cast(program.raw(1 - lead), program.accumulator)))
     if role == "pieces":
         program.store("partial", total)
         return program
     return with_bias(program, total)
 
 
-def merge(plan: Plan, shape: Shape, views: Views) -> None:
+def merge(lowered: Lowered, shape: Shape, views: Views) -> None:
     """Add up the view "partial" along the last axis of `shape`, which the other views lack, and finish."""
     rank = len(shape)
     wider = {name: view.placed(range(len(view.strides)), rank) for name, view in views.items()}
-    plan.launch(_program(plan.signature, "merge", 0, None), shape, wider, (rank - 1,))
+    lowered.launch(_program(lowered.signature, "merge", 0, None), shape, wider, (rank - 1,))
 
 
-def lower(plan: Plan) -> None:
-    shape, reduced, views = space = contraction(plan)
-    a, b = plan.problem.operands[:2]
+def lower(lowered: Lowered) -> None:
+    shape, reduced, views = space = contraction(lowered)
+    a, b = lowered.problem.operands[:2]
     if not (a.size and b.size):
         rows = tuple(1 if axis in reduced else size for axis, size in enumerate(shape))
-        plan.launch(_program(plan.signature, "empty", 0, None), rows, views)
+        lowered.launch(_program(lowered.signature, "empty", 0, None), rows, views)
         return
     # The larger factor is the one to read in order.
-    lead, padded = int(b.size > a.size and not space.padded), index_dtype(plan) if space.padded else None
+    lead, padded = int(b.size > a.size and not space.padded), index_dtype(lowered) if space.padded else None
     short = math.prod(shape[axis] for axis in reduced) <= 256
-    if short or plan.target.fuses(nests(shape, reduced, [views[lead]])[0], sweeps=False):
-        plan.launch(_program(plan.signature, "whole", lead, padded), shape, views, reduced)
+    if short or lowered.target.fuses(nests(shape, reduced, [views[lead]])[0], stores_elements=False):
+        lowered.launch(_program(lowered.signature, "whole", lead, padded), shape, views, reduced)
         return
-    pieces, partials = fold_pieces(plan, _program(plan.signature, "pieces", lead, padded), shape, views, reduced)
-    merge(plan, pieces, views | partials)
+    pieces, partials = fold_pieces(lowered, _program(lowered.signature, "pieces", lead, padded), shape, views, reduced)
+    merge(lowered, pieces, views | partials)
+
+
+LOWERINGS = {"matmul": Lowering(lower, has_rows=always)}

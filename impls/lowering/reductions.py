@@ -1,22 +1,27 @@
 """The reductions: one launch over whole rows, or one over pieces of rows and one that merges them."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from dispatch.core.desc import Shape, dense_strides
-from dispatch.core.dtypes import F32, F64, I32, I64
-from dispatch.impls.expr import Expr, apply, cast, const, select
+from dispatch.core.desc import Shape, TensorDesc, dense_strides
+from dispatch.core.dtypes import F32, F64, I32, I64, is_float
+from dispatch.core.problem import Problem
+from dispatch.core.schedule import NO_MEMORY
+from dispatch.impls.ir.expr import Expr, apply, cast, const, select
+from dispatch.impls.ir.program import Program, identity
 from dispatch.impls.lowering import moments
-from dispatch.impls.lowering.chain import Builder, memoised, step_views
-from dispatch.impls.lowering.plan import Plan, Signature, Views
-from dispatch.impls.lowering.views import NO_MEMORY, View, constant_view, nests
-from dispatch.impls.program import Program, identity
+from dispatch.impls.lowering.epilogue import OpProgram, step_views
+from dispatch.impls.lowering.lowered import Lowered, Lowering, Signature, Views, always, memoised
+from dispatch.impls.lowering.views import View, constant_view, nests
+
+#: Each factor of a float32 product may lose 2**-24 of it, and this many stay within 1e-5.
+MOST_FACTORS = 160
 
 
 def fold_pieces(
-    plan: Plan, program: Program, space: Shape, views: Views, reduced: Collection[int]
+    lowered: Lowered, program: Program, space: Shape, views: Views, reduced: Collection[int]
 ) -> tuple[Shape, Views]:
     """Launch a program that stores partial values for each piece of each row.
 
@@ -24,12 +29,12 @@ def fold_pieces(
     """
     lead, rank = views[program.slots[0].name], len(space)
     nest = nests(space, reduced, [lead])[0]
-    piece = plan.target.piece_length(nest)
+    piece = lowered.target.piece_length(nest)
     shape = (*[1 if axis in reduced else size for axis, size in enumerate(space)], -(-nest.length // piece))
     order = [rank, *lead.order] if nest.across_rows else [*lead.order, rank]
     slots = [program.slots[slot] for slot, _ in program.stores]
-    partials: Views = {slot.name: plan.scratch(shape, slot.dtype, order) for slot in slots}
-    plan.launch(program, space, views | partials, reduced, piece)
+    partials: Views = {slot.name: lowered.scratch(shape, slot.dtype, order) for slot in slots}
+    lowered.launch(program, space, views | partials, reduced, piece)
     return shape, partials
 
 
@@ -43,9 +48,9 @@ def _extreme(program: Program, kind: str, x: Expr, position: Expr) -> tuple[Expr
 @memoised
 def _program(signature: Signature, role: str, position_dtype: np.dtype, fp64: bool) -> Program:
     """`role` is "whole", "pieces" or "merge"."""
-    program = Builder(signature)
-    program.sweeps = False
-    op, dtype = program.step.op, program.working
+    program = OpProgram(signature)
+    program.stores_elements = False
+    op, dtype = program.step.op, program.accumulator
     # The error of a product grows with the number of its factors, however they are grouped.
     dtype = F64 if op == "prod" and dtype == F32 and fp64 else dtype
     if op in ("var", "std"):
@@ -76,40 +81,62 @@ def _program(signature: Signature, role: str, position_dtype: np.dtype, fp64: bo
 
 @memoised
 def _empty_program(signature: Signature) -> Program:
-    program = Builder(signature)
+    program = OpProgram(signature)
     program.lead_with_result()
     op = program.step.op
-    return program.finish(identity(op, program.working) if op in ("sum", "prod") else const(math.nan, program.working))
+    return program.finish(
+        identity(op, program.accumulator) if op in ("sum", "prod") else const(math.nan, program.accumulator)
+    )
 
 
-def lower(plan: Plan) -> None:
-    x, reduced = plan.problem.operands[0], plan.step.attr("axis")
+def lower(lowered: Lowered) -> None:
+    x, reduced = lowered.problem.operands[0], lowered.step.attr("axis")
     sizes, rank = [x.shape[axis] for axis in reduced], x.ndim
-    length, outputs = math.prod(sizes), step_views(plan, 1)
+    length, outputs = math.prod(sizes), step_views(lowered, 1)
     if not length:
-        plan.launch(_empty_program(plan.signature), plan.problem.result.shape, outputs)
+        lowered.launch(_empty_program(lowered.signature), lowered.problem.result.shape, outputs)
         return
-    own = [axis for axis in range(rank) if axis not in reduced or plan.step.attr("keepdims")]
+    own = [axis for axis in range(rank) if axis not in reduced or lowered.step.attr("keepdims")]
     inputs: Views = {
-        0: plan.operand(0),
+        0: lowered.operand(0),
         "position": View(NO_MEMORY, 0, dense_strides(sizes, range(len(sizes)))).placed(reduced, rank),
     }
 
     def program(role: str) -> Program:
-        return _program(plan.signature, role, I32 if length < 2**31 else I64, plan.target.fp64)
+        return _program(lowered.signature, role, I32 if length < 2**31 else I64, lowered.target.fp64)
 
     def placed(rank: int) -> Views:
         return {name: view.placed(own, rank) for name, view in outputs.items()} | {
             "length": constant_view(length, rank)
         }
 
-    if plan.target.fuses(nests(x.shape, reduced, [inputs[0]])[0], sweeps=False):
-        plan.launch(program("whole"), x.shape, inputs | placed(rank), reduced)
+    if lowered.target.fuses(nests(x.shape, reduced, [inputs[0]])[0], stores_elements=False):
+        lowered.launch(program("whole"), x.shape, inputs | placed(rank), reduced)
         return
-    shape, partials = fold_pieces(plan, program("pieces"), x.shape, inputs, reduced)
+    shape, partials = fold_pieces(lowered, program("pieces"), x.shape, inputs, reduced)
     if "where" in partials:
         partials["position"] = partials["where"]
-    plan.launch(program("merge"), shape, partials | placed(rank + 1), (rank,))
+    lowered.launch(program("merge"), shape, partials | placed(rank + 1), (rank,))
 
 
-LOWERINGS = dict.fromkeys(("mean", "sum", "prod", "max", "min", "var", "std", "argmax", "argmin"), lower)
+def rows_avoid_part_blocks(blocked: Sequence[TensorDesc], reduced: Collection[int]) -> bool:
+    cut = [desc for desc in blocked if desc.channel_axis in reduced and not desc.has_adjacent_channels]
+    return not any(desc.shape[desc.channel_axis] % desc.block for desc in cut)
+
+
+def _takes_blocked(problem: Problem, blocked: Sequence[TensorDesc]) -> bool:
+    x = problem.operands[0]
+    return not x.blocking or rows_avoid_part_blocks([x], problem.attrs["axis"])
+
+
+def _long_product(problem: Problem) -> str | None:
+    factors = math.prod([problem.operands[0].shape[axis] for axis in problem.attrs["axis"]])
+    is_long = is_float(problem.steps[0].compute) and factors > MOST_FACTORS
+    return f"a product of over {MOST_FACTORS} factors" if is_long else None
+
+
+_REDUCTION = Lowering(lower, _takes_blocked, has_rows=always)
+LOWERINGS = {
+    **dict.fromkeys(("mean", "sum", "max", "min", "var", "std", "argmax", "argmin"), _REDUCTION),
+    "prod": _REDUCTION._replace(needs_fp64=_long_product),
+}

@@ -1,17 +1,19 @@
 """Views of tensors over an iteration space, and how that space collapses to a few axes."""
 
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from dispatch.core.desc import Shape, TensorDesc
-
-#: Values of `View.buffer` other than the place of a kernel's argument.
-SCRATCH, NO_MEMORY = -1, -2
+from dispatch.core.schedule import NO_MEMORY
 
 
-class View(NamedTuple):
+class View(Struct, frozen=True, gc=False):
     """Where the element at each position of an iteration space lies. All numbers count elements."""
 
+    #: Its number in the schedule.
     buffer: int
     offset: int
     strides: Shape
@@ -45,12 +47,12 @@ class View(NamedTuple):
         return position * self.strides[axis]
 
     def starting_at(self, axis: int, position: int) -> "View":
-        return self._replace(offset=self.offset + self.reach(axis, position))
+        return replace(self, offset=self.offset + self.reach(axis, position))
 
     def split(self, axis: int, inner: int) -> "View":
         """With a plain axis as two, of which the second has `inner` elements."""
         strides = (*self.strides[:axis], self.strides[axis] * inner, *self.strides[axis:])
-        return self._replace(strides=strides, axis=self.axis + (self.axis > axis))
+        return replace(self, strides=strides, axis=self.axis + (self.axis > axis))
 
 
 def view_of(buffer: int, desc: TensorDesc) -> View:
@@ -70,26 +72,24 @@ def constant_view(value: int, rank: int) -> View:
     return View(NO_MEMORY, value, (0,) * rank)
 
 
-class Axis(NamedTuple):
+class Axis(Struct, frozen=True, gc=False):
     size: int
     #: One for each view.
     strides: Shape
 
 
-class Nest(NamedTuple):
+class Nest(Struct, gc=False):
     """A box of an iteration space, with its axes merged, and in the first view's order from outermost to innermost."""
 
     offsets: Shape
     kept: list[Axis]
     reduced: list[Axis]
+    #: The volumes of the two.
+    rows: int = 1
+    length: int = 1
 
-    @property
-    def rows(self) -> int:
-        return volume(self.kept)
-
-    @property
-    def length(self) -> int:
-        return volume(self.reduced)
+    def __post_init__(self) -> None:
+        self.rows, self.length = volume(self.kept), volume(self.reduced)
 
     @property
     def across_rows(self) -> bool:
@@ -112,7 +112,7 @@ def merged(axes: Sequence[Axis]) -> list[Axis]:
     """With each axis that continues the next one joined to it."""
     result = list(axes[:1])
     for axis in axes[1:]:
-        size, strides = axis
+        size, strides = axis.size, axis.strides
         if result[-1].strides == tuple([stride * size for stride in strides]):
             result[-1] = Axis(result[-1].size * size, strides)
         else:
@@ -136,26 +136,20 @@ def _pieces(size: int, blocks: list[int]) -> Iterator[tuple[int, list[tuple[int,
 
 def nests(shape: Shape, reduced: Collection[int], views: Sequence[View]) -> list[Nest]:
     """The space as one nest, or as several where a blocked axis ends in a part of a block."""
-    boxes = [Nest(tuple([view.offset for view in views]), [], [])]
-    blocked = [view for view in views if view.block > 1]
+    kept: list[Axis] = []
+    folded: list[Axis] = []
+    blocked = {view.axis for view in views if view.block > 1}
     for axis, strides in enumerate(zip(*[view.strides for view in views], strict=True)):
-        size, side = shape[axis], 2 if axis in reduced else 1
-        if size == 1:
-            continue
-        blocks = sorted({view.block for view in blocked if view.axis == axis}, reverse=True) if blocked else []
-        if not blocks:
-            for box in boxes:
-                box[side].append(Axis(size, strides))  # type: ignore[union-attr]
-            continue
-        cut = []
-        for box in boxes:
-            for start, parts in _pieces(size, blocks):
-                offsets = tuple(
-                    offset + view.reach(axis, start) for offset, view in zip(box.offsets, views, strict=True)
-                )
-                cut.append(Nest(offsets, list(box.kept), list(box.reduced)))
-                steps = [Axis(n, tuple(view.reach(axis, step) for view in views)) for n, step in parts if n > 1]
-                cut[-1][side].extend(steps)  # type: ignore[union-attr]
-        assert side == 1 or len(cut) == len(boxes), "a row cannot span launches; see takes_blocked"
+        if shape[axis] != 1 and axis not in blocked:
+            (folded if axis in reduced else kept).append(Axis(shape[axis], strides))
+    boxes = [(tuple([view.offset for view in views]), kept, folded)]
+    for axis in sorted(blocked):
+        blocks = sorted({view.block for view in views if view.block > 1 and view.axis == axis}, reverse=True)
+        pieces, cut = list(_pieces(shape[axis], blocks)), []
+        assert axis not in reduced or len(pieces) == 1, "a row cannot span launches; see Lowering.takes_blocked"
+        for (offsets, kept, folded), (start, parts) in itertools.product(boxes, pieces):
+            moved = tuple([offset + view.reach(axis, start) for offset, view in zip(offsets, views, strict=True)])
+            steps = [Axis(n, tuple([view.reach(axis, step) for view in views])) for n, step in parts if n > 1]
+            cut.append((moved, kept, folded + steps) if axis in reduced else (moved, kept + steps, folded))
         boxes = cut
-    return [Nest(box.offsets, _in_order(box.kept), _in_order(box.reduced)) for box in boxes]
+    return [Nest(offsets, _in_order(kept), _in_order(folded)) for offsets, kept, folded in boxes]

@@ -6,35 +6,37 @@ a map with one load for each tap, launched once for the inside of the image and 
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import reduce
 
 import numpy as np
+from msgspec.structs import replace
 
-from dispatch.core.desc import Shape
-from dispatch.core.dtypes import I32, carrier
-from dispatch.impls.expr import Expr, apply, cast, const, mad
+from dispatch.core.desc import Shape, TensorDesc
+from dispatch.core.dtypes import I32
+from dispatch.core.problem import Problem
+from dispatch.impls.ir.expr import Expr, apply, cast, const, mad
+from dispatch.impls.ir.program import COMBINE, Program, Tap, identity
 from dispatch.impls.lowering import products
-from dispatch.impls.lowering.chain import Builder, memoised
-from dispatch.impls.lowering.movement import plain_copy_program
-from dispatch.impls.lowering.plan import Plan, Signature, Views
+from dispatch.impls.lowering.elementwise import packed_in_order
+from dispatch.impls.lowering.epilogue import OpProgram
+from dispatch.impls.lowering.lowered import Lowered, Lowering, Signature, Views, memoised
 from dispatch.impls.lowering.views import constant_view
-from dispatch.impls.program import COMBINE, Program, Tap, identity
 
 #: Beyond these, an unrolled window takes longer to compile, and its borders longer to plan, than they save.
 MAX_TAPS, MAX_PADDING = 25, 2
 
 
-def _finish_pool(program: Builder, value: Expr, count: Expr) -> Program:
+def _finish_pool(program: OpProgram, value: Expr, count: Expr) -> Program:
     return program.finish(value if program.step.op == "max_pool2d" else apply("div", value, cast(count, value.dtype)))
 
 
 @memoised
 def _guarded_program(signature: Signature, index_dtype: np.dtype) -> Program:
-    program = Builder(signature)
-    program.sweeps = False
+    program = OpProgram(signature)
+    program.stores_elements = False
     kind, stage = "max" if program.step.op == "max_pool2d" else "sum", program.stage()
-    value = stage.fold(kind, products.windowed(program, index_dtype, identity(kind, program.working)))
+    value = stage.fold(kind, products.windowed(program, index_dtype, identity(kind, program.accumulator)))
     if kind == "max":
         return program.finish(value)
     row, column, bottom, right = (program.index(name, index_dtype) for name in ("row", "column", "bottom", "right"))
@@ -43,9 +45,9 @@ def _guarded_program(signature: Signature, index_dtype: np.dtype) -> Program:
 
 @memoised
 def _unrolled_program(signature: Signature, taps: int, padding_taps: int) -> Program:
-    program = Builder(signature)
+    program = OpProgram(signature)
     program.lead_with_result()
-    dtype, op = program.working, program.step.op
+    dtype, op = program.accumulator, program.step.op
     values = [cast(program.load(Tap("image", n), signature.dtypes[0]), dtype) for n in range(taps)]
     if op != "conv2d":
         total = reduce(COMBINE["max" if op == "max_pool2d" else "sum"], values)
@@ -74,12 +76,14 @@ def _stretches(
         start += count
 
 
-def _unrolled(plan: Plan, window: Shape, dilation: Shape, weights: Views) -> None:
-    attrs, outputs = plan.problem.attrs, products.conv_outputs(plan)
-    sizes, shape = (products.in_nchw(plan, desc.shape) for desc in (plan.problem.operands[0], plan.problem.result))
-    image = plan.operand(0).placed(products.image_axes(plan), 4)
+def _unrolled(lowered: Lowered, window: Shape, dilation: Shape, weights: Views) -> None:
+    attrs, outputs = lowered.problem.attrs, products.conv_outputs(lowered)
+    sizes, shape = (
+        products.in_nchw(lowered, desc.shape) for desc in (lowered.problem.operands[0], lowered.problem.result)
+    )
+    image = lowered.operand(0).placed(products.image_axes(lowered), 4)
     stride, padding = attrs["stride"], attrs["padding"]
-    moving = image._replace(strides=(*image.strides[:2], *(image.strides[2 + n] * stride[n] for n in range(2))))
+    moving = replace(image, strides=(*image.strides[:2], *(image.strides[2 + n] * stride[n] for n in range(2))))
     sides = [_stretches(sizes[2 + n], shape[2 + n], window[n], stride[n], padding[n], dilation[n]) for n in range(2)]
     for (top, height, rows, tall), (left, width, columns, wide) in itertools.product(*sides):
         views = {name: view.starting_at(2, top).starting_at(3, left) for name, view in outputs.items()}
@@ -87,48 +91,50 @@ def _unrolled(plan: Plan, window: Shape, dilation: Shape, weights: Views) -> Non
         taps = list(itertools.product(rows, columns))
         for n, (row, column) in enumerate(taps):
             place = image.starting_at(2, top * stride[0] - padding[0] + row * dilation[0])
-            views[Tap("image", n)] = moving._replace(
-                offset=place.starting_at(3, left * stride[1] - padding[1] + column * dilation[1]).offset
+            views[Tap("image", n)] = replace(
+                moving, offset=place.starting_at(3, left * stride[1] - padding[1] + column * dilation[1]).offset
             )
         others = [tap for tap in weights if tap not in taps]
         views |= {Tap("weights", n): weights[tap] for n, tap in enumerate([*taps, *others] if weights else ())}
-        plan.launch(_unrolled_program(plan.signature, len(taps), len(others)), (*shape[:2], height, width), views)
+        lowered.launch(_unrolled_program(lowered.signature, len(taps), len(others)), (*shape[:2], height, width), views)
 
 
-def _unrolls(plan: Plan, window: Shape) -> bool:
-    return plan.target.hoists and math.prod(window) <= MAX_TAPS and max(plan.step.attr("padding")) <= MAX_PADDING
+def _unrolls(lowered: Lowered, window: Shape) -> bool:
+    return lowered.target.hoists and math.prod(window) <= MAX_TAPS and max(lowered.step.attr("padding")) <= MAX_PADDING
 
 
-def pool(plan: Plan) -> None:
-    attrs = plan.problem.attrs
-    if _unrolls(plan, attrs["kernel_size"]):
-        _unrolled(plan, attrs["kernel_size"], (1, 1), {})
+def pool(lowered: Lowered) -> None:
+    attrs = lowered.problem.attrs
+    if _unrolls(lowered, attrs["kernel_size"]):
+        _unrolled(lowered, attrs["kernel_size"], (1, 1), {})
         return
-    image, padding = plan.operand(0).placed(products.image_axes(plan), 6), attrs["padding"]
-    views = products.window_views(plan, image, (2, 3, 4, 5), attrs["stride"], padding, (1, 1))
-    views |= {name: view.placed(range(4), 6) for name, view in products.conv_outputs(plan).items()}
+    image, padding = lowered.operand(0).placed(products.image_axes(lowered), 6), attrs["padding"]
+    views = products.window_views(lowered, image, (2, 3, 4, 5), attrs["stride"], padding, (1, 1))
+    views |= {name: view.placed(range(4), 6) for name, view in products.conv_outputs(lowered).items()}
     views["bottom"], views["right"] = (
         constant_view(views[n].offset + pad, 6) for n, pad in zip(("height", "width"), padding, strict=True)
     )
-    shape = (*products.in_nchw(plan, plan.problem.result.shape), *attrs["kernel_size"])
-    plan.launch(_guarded_program(plan.signature, products.index_dtype(plan)), shape, views, (4, 5))
+    shape = (*products.in_nchw(lowered, lowered.problem.result.shape), *attrs["kernel_size"])
+    lowered.launch(_guarded_program(lowered.signature, products.index_dtype(lowered)), shape, views, (4, 5))
 
 
-def conv(plan: Plan) -> None:
-    x, weight = plan.problem.operands[:2]
+def conv(lowered: Lowered) -> None:
+    x, weight = lowered.problem.operands[:2]
     channels, inputs, *window = weight.shape
-    if not (x.size and inputs == 1 and channels == plan.step.attr("groups") and _unrolls(plan, tuple(window))):
-        products.lower(plan)
+    if not (x.size and inputs == 1 and channels == lowered.step.attr("groups") and _unrolls(lowered, tuple(window))):
+        products.lower(lowered)
         return
-    dtype = carrier(plan.step.compute)
-    by_tap = plan.scratch(weight.shape, dtype, (1, 2, 3, 0))
-    plan.launch(plain_copy_program(weight.dtype, dtype), weight.shape, {"source": plan.operand(1), "target": by_tap})
-    each = by_tap._replace(strides=(0, by_tap.strides[0], 0, 0))
+    by_tap = packed_in_order(lowered, 1, lowered.step.accumulator, (1, 2, 3, 0))
+    each = replace(by_tap, strides=(0, by_tap.strides[0], 0, 0))
     weights: Views = {
-        (row, column): each._replace(offset=by_tap.starting_at(2, row).starting_at(3, column).offset)
+        (row, column): replace(each, offset=by_tap.starting_at(2, row).starting_at(3, column).offset)
         for row, column in np.ndindex(*window)
     }
-    _unrolled(plan, tuple(window), plan.step.attr("dilation"), weights)
+    _unrolled(lowered, tuple(window), lowered.step.attr("dilation"), weights)
 
 
-LOWERINGS = {"max_pool2d": pool, "avg_pool2d": pool, "conv2d": conv}
+def _pools_blocked(problem: Problem, blocked: Sequence[TensorDesc]) -> bool:
+    return all((desc.ndim, desc.channel_axis) == (4, problem.attrs["channel_axis"]) for desc in blocked)
+
+
+LOWERINGS = {**dict.fromkeys(("max_pool2d", "avg_pool2d"), Lowering(pool, _pools_blocked)), "conv2d": Lowering(conv)}

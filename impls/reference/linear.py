@@ -1,25 +1,13 @@
 """Matrix products, convolution and pooling."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from dispatch.core.problem import Problem
-
 Array = np.ndarray
 Pair = tuple[int, int]
-
-
-def products(problem: Problem) -> int:
-    """The multiplications of a matrix product or convolution, or the comparisons of a pooling."""
-    if problem.op == "matmul":
-        return problem.result.size * problem.operands[0].shape[-1]
-    if problem.op == "conv2d":
-        return problem.result.size * math.prod(problem.operands[1].shape[1:])
-    return problem.result.size * math.prod(problem.attrs["kernel_size"]) if problem.steps[0].family == "pool" else 0
 
 
 def _product(a: Array, b: Array) -> Array:

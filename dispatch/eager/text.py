@@ -1,0 +1,130 @@
+"""Reading a problem's one-line form. Every name in it is looked up in a table, and nothing is evaluated."""
+
+import re
+from collections.abc import Callable
+from contextvars import copy_context
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dispatch.core.desc import HOST, LAYOUTS, TensorDesc
+from dispatch.core.dtypes import real_dtype
+from dispatch.core.errors import FormatError
+from dispatch.core.names import unknown
+from dispatch.core.notation import SHORT_NAMES
+from dispatch.core.op import FUNCTIONS, Op, find_op
+from dispatch.eager.calls import Describing
+from dispatch.eager.primitive import Descriptor
+from dispatch.eager.resolve import RESULT
+from dispatch.selection import forcing
+
+MAX_TEXT = 1 << 18
+
+_INTEGERS = re.compile(r"(-?[0-9]{1,19},)*(-?[0-9]{1,19})?|,")
+_FLOAT = re.compile(r"-?([0-9]{1,40}\.?[0-9]{0,40}|\.[0-9]{1,40})(e[-+]?[0-9]{1,3})?|-?inf")
+#: A scalar's value is no part of a problem. These stand in where the text gives only its kind.
+_WORDS = {"true": True, "false": False, "bool": True, "int": 2, "float": 0.5, "result": RESULT}
+_DTYPES = {short: name for name, short in SHORT_NAMES.items() if name != "float8"}
+
+
+class Call(NamedTuple):
+    """An op's name and keyword arguments, with a `TensorDesc` for each tensor."""
+
+    op: str
+    arguments: dict[str, Any]
+    #: None where the text does not say, so that the precision in force holds.
+    precision: str | None = None
+
+    def bound(self, arguments: dict[str, Any], impl: Any) -> Callable[[], Any]:
+        """The public call on these arguments, at the problem's precision. It adds next to nothing to the time."""
+        with forcing.precision(self.precision or forcing.current_precision()):
+            return partial(copy_context().run, FUNCTIONS[self.op], **arguments, impl=impl)
+
+    def describe(self, impl: str | None = None) -> Descriptor:
+        descriptor: Descriptor = self.bound(self.arguments, Describing(impl))()
+        return descriptor
+
+
+def _dtype(word: str) -> np.dtype:
+    name = _DTYPES.get(word, word)
+    if name not in np.sctypeDict and word not in _DTYPES and name != "bfloat16":
+        raise unknown("dtype", word, [*_DTYPES, "bool"])
+    return real_dtype(name, f"{word!r}")
+
+
+def _integers(word: str) -> Any:
+    if not word or not _INTEGERS.fullmatch(word):
+        raise ValueError(f"expected integers, got {word[:40]!r}")
+    return tuple(int(part) for part in word.split(",") if part) if "," in word else int(word)
+
+
+def _tensor(word: str) -> TensorDesc:
+    word, at, device = word.partition("@")
+    dtype, shape, *flags = word.split(":")
+    options: dict[str, Any] = {"device": ("opencl" if device == "device" else device) if at else HOST}
+    for flag in flags:
+        if flag in LAYOUTS:
+            options["layout"] = flag
+        elif flag == "const":
+            options["constant"] = True
+        elif flag[:1] in ("s", "c"):
+            options["strides" if flag[0] == "s" else "channel_axis"] = _integers(flag[1:])
+        elif flag != "unaligned":
+            raise unknown("layout", flag, LAYOUTS)
+    desc = TensorDesc(() if shape == "0d" else _integers(shape.replace("x", ",")), _dtype(dtype), **options)
+    return desc._replace(aligned="unaligned" not in flags)
+
+
+def _value(op: Op, key: str, word: str) -> Any:
+    if key == "dtype":
+        return _dtype(word)
+    if key == "precision":
+        return forcing.checked_precision(word, key)
+    if key in op.attrs:
+        if not word[:1].isalpha():
+            return _integers(word)
+        is_word = isinstance(op.defaults.get(key), str)
+        return word if is_word else {"true": True, "false": False, "none": None}.get(word, word)
+    if ":" in word:
+        return _tensor(word)
+    if word in _WORDS:
+        return _WORDS[word]
+    if not _FLOAT.fullmatch(word):
+        raise ValueError(f"expected a tensor such as f32:2x3, or a number; got {word[:40]!r}")
+    return int(word) if word.lstrip("-").isdecimal() else float(word)
+
+
+def parse(text: str) -> Call:
+    """Check the syntax and the names. `Call.describe` validates the rest."""
+    if len(text) > MAX_TEXT:
+        raise FormatError(f"a problem's text has {len(text):,} characters; the limit is {MAX_TEXT:,}")
+    name, *words = text.split() or [""]
+    word = name
+    try:
+        op = main = find_op(name)
+        arguments: dict[str, Any] = {}
+        fields = arguments
+        for word in words:
+            key, equals, value = word.partition("=")
+            known = (*op.operands, *op.attrs, "post", "out", "precision", *["dtype"] * (fields is arguments))
+            if not equals or key not in known:
+                raise ValueError(f"{op.name} takes key=value words with the keys {', '.join(known)}")
+            target = arguments if key in ("out", "precision") else fields
+            if key == "post":
+                op, fields = find_op(value, "post-op"), {}
+                arguments.setdefault("post", []).append((op.name, fields))
+            elif op.role(key).is_list:
+                fields.setdefault(key, []).append(_value(op, key, value))
+            elif key in target:
+                raise ValueError(f"{key} is given twice")
+            else:
+                target[key] = _value(op, key, value)
+    except (TypeError, ValueError) as error:
+        raise FormatError(f"cannot read {word[:80]!r} in a problem: {error}") from None
+    if missing := [key for key in (*main.operands, *main.attrs) if key not in arguments and key not in main.defaults]:
+        raise FormatError(f"a {main.name} problem needs {' and '.join(f'{key}=' for key in missing)}")
+    # A public function may want to be told that an operand is absent.
+    arguments = {key: None for key in main.operands if main.defaults.get(key, 0) is None} | arguments
+    precision = arguments.pop("precision", None)
+    return Call(main.name, arguments, precision)

@@ -1,0 +1,1 @@
+"""Choosing an implementation: the registry, forcing, the adapter and the descriptor."""

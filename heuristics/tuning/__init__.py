@@ -1,0 +1,1 @@
+"""The offline tools: measuring, calibrating, replaying, fitting and reporting."""

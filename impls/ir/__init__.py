@@ -1,0 +1,1 @@
+"""What a kernel computes, for any sizes and any back end: expressions, programs and formulas."""

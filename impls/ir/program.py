@@ -1,0 +1,215 @@
+"""A program: what one kernel computes, whatever the sizes and strides that it runs on.
+
+A kernel runs over *rows*. The kept axes number the rows, and the reduced axes number the elements of one. Each stage
+passes over a row and folds it into values that later expressions may use. Then the kernel stores: once for each
+element if the program `stores_elements`, else once for each row. A plain map has no stages.
+"""
+
+import hashlib
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from dispatch.core.dtypes import BOOL, is_float
+from dispatch.core.locks import cached_property
+from dispatch.impls.ir import formulas
+from dispatch.impls.ir.expr import Expr, const, select, walk
+
+#: A stage runs at most this often on one row: as it is, rescaled, and about two better pivots.
+ATTEMPTS = 4
+
+#: How two partial values of each kind of fold combine. "peak" is a maximum that may pass over NaN, and is finite.
+COMBINE: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "sum": formulas.add,
+    "prod": formulas.multiply,
+    "max": formulas.maximum,
+    "min": formulas.minimum,
+    "peak": lambda total, x: select(x > total, x, total),
+}
+
+#: Rough instruction counts of the operations that are not one instruction. They only make a term; a fit prices it.
+_WEIGHTS = {
+    **dict.fromkeys(("const", "param", "fold", "keep", "bitcast", "checked", "count", "sample"), 0),
+    **dict.fromkeys(("div", "ratio", "sqrt"), 6),
+    **dict.fromkeys(("decay", "expm1", "log1p", "rsqrt", "quot", "fmod", "exp"), 14),
+    **dict.fromkeys(("log", "tanh", "erf", "gather"), 24),
+    **dict.fromkeys(("normal_cdf", "sin", "cos", "ipow"), 34),
+    "pow": 140,
+}
+
+
+def identity(kind: str, dtype: np.dtype) -> Expr:
+    if kind in ("sum", "prod") or dtype == BOOL:
+        return const(kind in ("prod", "min"), dtype)
+    if kind == "peak":
+        return const(np.finfo(dtype).min, dtype)
+    low, high = (-math.inf, math.inf) if is_float(dtype) else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return const(low if kind == "max" else high, dtype)
+
+
+class Tap(NamedTuple):
+    """The name of one of several slots that differ only in their offset, as the taps of a window do."""
+
+    window: str
+    number: int
+
+
+class Slot(NamedTuple):
+    """A tensor as a program knows it."""
+
+    #: How the lowering finds its view.
+    name: Hashable
+    dtype: np.dtype
+    #: "load", "store", "gather", or "index" for a position that has strides and no memory.
+    use: str
+    #: For a `Tap`, its window.
+    window: str = ""
+
+
+@dataclass
+class Stage:
+    """One pass over a row. While `again` holds, the parameters take their next values and the pass is repeated."""
+
+    #: Nodes whose `value` is the kind of fold, and whose argument is the term of one element.
+    folds: list[Expr] = field(default_factory=list)
+    first: dict[Expr, Expr] = field(default_factory=dict)
+    following: dict[Expr, Expr] = field(default_factory=dict)
+    again: Expr | None = None
+
+    def fold(self, kind: str, term: Expr) -> Expr:
+        self.folds.append(Expr("fold", (term,), term.dtype, kind))
+        return self.folds[-1]
+
+    def param(self, first: Expr) -> Expr:
+        node = Expr("param", (), first.dtype)
+        self.first[node] = first
+        return node
+
+    @property
+    def terms(self) -> list[Expr]:
+        return [fold.args[0] for fold in self.folds]
+
+
+def is_fold(node: Expr) -> bool:
+    return node.op == "fold"
+
+
+class Program:
+    """Built once through its methods, and then shared. Slot 0 leads: its strides decide the order of the axes."""
+
+    def __init__(self) -> None:
+        self.slots: list[Slot] = []
+        self.stages: list[Stage] = []
+        self.stores: list[tuple[int, Expr]] = []
+        self.stores_elements = True
+        self._leaves: dict[Slot, Expr] = {}
+
+    def slot(self, name: Hashable, dtype: np.dtype, use: str) -> int:
+        slot = Slot(name, dtype, use, name.window if isinstance(name, Tap) else "")
+        if slot not in self.slots:
+            self.slots.append(slot)
+        return self.slots.index(slot)
+
+    def load(self, name: Hashable, dtype: np.dtype, use: str = "load") -> Expr:
+        return self._leaves.setdefault(Slot(name, dtype, use), Expr(use, (), dtype, self.slot(name, dtype, use)))
+
+    def index(self, name: Hashable, dtype: np.dtype) -> Expr:
+        return self.load(name, dtype, "index")
+
+    def gather(self, name: Hashable, dtype: np.dtype, offset: Expr) -> Expr:
+        """The element that lies `offset` elements beyond the one that a load would give."""
+        return Expr("gather", (offset,), dtype, self.slot(name, dtype, "gather"))
+
+    def store(self, name: Hashable, value: Expr) -> None:
+        self.stores.append((self.slot(name, value.dtype, "store"), value))
+
+    def stage(self) -> Stage:
+        self.stages.append(Stage())
+        return self.stages[-1]
+
+    @property
+    def stored(self) -> list[Expr]:
+        return [value for _, value in self.stores]
+
+    def roots(self) -> Iterator[Expr]:
+        for stage in self.stages:
+            yield from (*stage.first, *stage.first.values(), *stage.folds, *stage.following.values())
+            yield from () if stage.again is None else (stage.again,)
+        yield from self.stored
+
+    @cached_property
+    def nodes(self) -> Sequence[Expr]:
+        return list(walk(self.roots()))
+
+    @cached_property
+    def ops(self) -> frozenset[str]:
+        return frozenset(node.op for node in self.nodes)
+
+    @cached_property
+    def dtypes(self) -> frozenset[np.dtype]:
+        return frozenset(node.dtype for node in self.nodes)
+
+    @cached_property
+    def itemsizes(self) -> tuple[int, ...]:
+        """For each slot, the bytes of an element, or 1 for an index."""
+        return tuple(1 if slot.use == "index" else slot.dtype.itemsize for slot in self.slots)
+
+    @cached_property
+    def leaders(self) -> tuple[int, ...]:
+        """For each slot, the first of its window."""
+        windows = [slot.window or n for n, slot in enumerate(self.slots)]
+        return tuple(windows.index(window) for window in windows)
+
+    @cached_property
+    def memory(self) -> list[tuple[int, int]]:
+        """Each slot that has memory of its own, with the bytes of an element."""
+        return [(n, self.itemsizes[n]) for n in sorted(set(self.leaders)) if self.slots[n].use != "index"]
+
+    @cached_property
+    def names(self) -> list[Hashable]:
+        return [slot.name for slot in self.slots]
+
+    def distances(self, offsets: Sequence[int]) -> list[int]:
+        """The slots' offsets, counted from its leader's for each that has one."""
+        return [offsets[n] - (offsets[leader] if leader != n else 0) for n, leader in enumerate(self.leaders)]
+
+    @cached_property
+    def digest(self) -> str:
+        """The same for programs that compute the same, in any process."""
+        number = {node: place for place, node in enumerate(self.nodes)}
+        parts = (
+            [(node.op, node.dtype.name, node.value, [number[arg] for arg in node.args]) for node in self.nodes],
+            [number[root] for root in self.roots()],
+            [(len(stage.first), len(stage.folds), stage.again is None) for stage in self.stages],
+            [(slot.dtype.name, slot.use, slot.window) for slot in self.slots],
+            [slot for slot, _ in self.stores],
+            self.stores_elements,
+        )
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    @cached_property
+    def operations(self) -> tuple[int, int]:
+        return operations(self, (True,) * len(self.slots))
+
+
+@lru_cache(maxsize=4096)
+def operations(program: Program, varying: tuple[bool, ...]) -> tuple[int, int]:
+    """A rough count of the instructions for each element and for each row, given the slots that change along a row."""
+    each = [
+        *(fold for stage in program.stages for fold in stage.folds),
+        *(program.stored if program.stores_elements else ()),
+    ]
+    varies: set[Expr] = set()
+    counts = [0, 0]
+    for node in walk(each):
+        own = node.op in ("load", "index", "gather") and varying[node.value]
+        if own or any(arg in varies and not is_fold(arg) for arg in node.args):
+            varies.add(node)
+    for node in program.nodes:
+        is_plain_load = node.op == "gather" and node.args[0] not in varies
+        counts[node not in varies] += (1 if is_plain_load else _WEIGHTS.get(node.op, 1)) + is_fold(node)
+    return counts[0], counts[1]

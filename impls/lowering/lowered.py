@@ -1,0 +1,210 @@
+"""What a lowering makes of a problem: launches, the scratch memory between them, and packed constants."""
+
+import math
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dispatch.core.desc import Shape, TensorDesc, contiguous, dense_strides
+from dispatch.core.op import OPS
+from dispatch.core.problem import Problem
+from dispatch.core.schedule import SCRATCH
+from dispatch.core.step import Step
+from dispatch.impls.ir.program import Program
+from dispatch.impls.ir.verifier import verified
+from dispatch.impls.lowering.views import Nest, View, nests, view_of
+
+#: Scratch tensors start on cache lines, which also suits the widest vector of a device.
+SCRATCH_ALIGNMENT = 64
+
+Views = dict[Hashable, View]
+P = TypeVar("P", bound=Program)
+
+
+class Target(Protocol):
+    """What a back end decides about a lowering."""
+
+    @property
+    def hoists(self) -> bool:
+        """Whether small launches are cheap, such as one for per-channel values or for the border of an image."""
+
+    @property
+    def fp64(self) -> bool: ...
+
+    def fuses(self, nest: Nest, stores_elements: bool) -> bool:
+        """Whether one launch should take whole rows. If not, pieces of rows are folded first, and then merged."""
+
+    def piece_length(self, nest: Nest) -> int:
+        """How many elements of a row go in one piece."""
+
+
+class Launch(Struct, frozen=True, gc=False):
+    program: Program
+    #: For each slot, its buffer in the schedule.
+    buffers: Shape
+    nest: Nest
+    #: The elements of a row that are folded together, and how far each slot moves from one such piece to the next.
+    piece: int
+    piece_strides: Shape
+
+    @property
+    def pieces(self) -> int:
+        return -(-self.nest.length // self.piece)
+
+    @property
+    def footprint(self) -> int:
+        """The bytes that it touches. The taps of a window overlap, and count once."""
+        total, axes = 0, self.nest.kept + self.nest.reduced
+        for slot, nbytes in self.program.memory:
+            for axis in axes:
+                if axis.strides[slot]:
+                    nbytes *= axis.size
+            total += nbytes
+        return total
+
+    def transposed_load(self) -> tuple[int, int] | None:
+        """For a map: a slot that is loaded with a stride along the innermost axis, and is contiguous along another.
+
+        Gives the slot, and that other axis's place in `nest.kept`.
+        """
+        kept = self.nest.kept
+        for slot, stride in enumerate(kept[-1].strides if kept else ()):
+            if abs(stride) > 1 and self.program.slots[slot].use == "load":
+                for place, axis in enumerate(kept):
+                    if axis.strides[slot] == 1:
+                        return slot, place
+        return None
+
+
+class Signature(Struct, frozen=True, cache_hash=True):
+    """The part of a problem that its programs depend on. It has no sizes."""
+
+    steps: tuple[Step, ...]
+    #: Of the operands, and last the result.
+    dtypes: tuple[np.dtype, ...]
+    hoists: bool
+
+
+def signature(problem: Problem, hoists: bool) -> Signature:
+    steps = [
+        replace(step, attrs=tuple([attr for attr in step.attrs if attr[0] in OPS[step.op].compiled]))
+        if step.attrs
+        else step
+        for step in problem.steps
+    ]
+    return Signature(tuple(steps), tuple([desc.dtype for desc in (*problem.operands, problem.result)]), hoists)
+
+
+def memoised(build: Callable[..., P]) -> Callable[..., P]:
+    """For a function that builds a program: it runs once for the same arguments, and the program is verified."""
+
+    @lru_cache(maxsize=1024)
+    def once(*args: Any) -> P:
+        verified(program := build(*args))
+        return program
+
+    return once
+
+
+class Packing(Struct, frozen=True, cache_hash=True):
+    """How an operand is copied into the order and type in which a kernel reads it."""
+
+    #: Called with a `Launches`, the operand's view, a view of the copy's first element, and this packing.
+    lower: Callable[["Launches", View, View, "Packing"], None]
+    source: TensorDesc
+    #: The type and the elements of the copy.
+    dtype: np.dtype
+    size: int
+    #: Whatever else `lower` needs.
+    options: tuple[Any, ...] = ()
+
+    def alone(self) -> "Launches":
+        """The launches that pack buffer 0 into buffer 1."""
+        launches = Launches((self.source, contiguous((self.size,), self.dtype, self.source.device)))
+        self.lower(launches, view_of(0, self.source), View(1, 0, ()), self)
+        return launches
+
+
+class Launches:
+    """Launches in their order, over the buffers `descs`."""
+
+    def __init__(self, descs: Sequence[TensorDesc]) -> None:
+        self.descs, self.arguments = descs, len(descs)
+        self.launches: list[Launch] = []
+        self.scratch_bytes = 0
+        #: Each constant's buffer, that of its packed copy, and how that is made.
+        self.packings: list[tuple[int, int, Packing]] = []
+
+    def operand(self, index: int) -> View:
+        return view_of(index, self.descs[index])
+
+    def packed(self, index: int, packing: Packing) -> View:
+        """Where the packed copy of an operand starts. That of a constant is made only once."""
+        if packing.source.constant:
+            self.packings.append((index, len(self.descs), packing))
+            self.descs = (*self.descs, TensorDesc.of((packing.size,), packing.dtype, (1,), packing.source.device))
+            return View(len(self.descs) - 1, 0, ())
+        size = packing.dtype.itemsize
+        start = View(SCRATCH, self.reserve(packing.size * size) // size, ())
+        packing.lower(self, self.operand(index), start, packing)
+        return start
+
+    def reserve(self, nbytes: int) -> int:
+        """The offset of new scratch memory."""
+        offset = self.scratch_bytes
+        self.scratch_bytes += -(-nbytes // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+        return offset
+
+    def scratch(self, shape: Shape, dtype: np.dtype, order: Sequence[int] | None = None) -> View:
+        offset = self.reserve(math.prod(shape) * dtype.itemsize) // dtype.itemsize
+        strides = dense_strides(shape, range(len(shape)) if order is None else order)
+        return View(SCRATCH, offset, tuple([0 if n == 1 else stride for n, stride in zip(shape, strides, strict=True)]))
+
+    def launch(
+        self,
+        program: Program,
+        shape: Shape,
+        views: Mapping[Hashable, View],
+        reduced: Collection[int] = (),
+        piece: int = 0,
+    ) -> None:
+        """Run `program` over `shape`. With `piece`, views that have one more axis move along it from piece to piece."""
+        chosen = [views[name] for name in program.names]
+        rank = len(shape)
+        piece_strides = (0,) * len(chosen)
+        if piece:
+            piece_strides = tuple([view.strides[rank] if len(view.strides) > rank else 0 for view in chosen])
+            chosen = [replace(view, strides=view.strides[:rank]) for view in chosen]
+        buffers = tuple([view.buffer for view in chosen])
+        for nest in nests(shape, reduced, chosen):
+            self.launches.append(Launch(program, buffers, nest, piece or nest.length, piece_strides))
+
+
+class Lowered(Launches):
+    def __init__(self, problem: Problem, target: Target) -> None:
+        super().__init__(problem.tensors)
+        self.problem, self.target = problem, target
+        self.step = problem.steps[0]
+        self.signature = signature(problem, target.hoists)
+        self.result = view_of(len(problem.operands), problem.result)
+
+
+class Lowering(NamedTuple):
+    """An op's way to launches."""
+
+    lower: Callable[[Lowered], None]
+    #: Whether launches can run on the problem's blocked tensors, the second argument, as they are. A partly filled last
+    #: block gets a launch of its own, which cannot be when one row runs through all the blocks.
+    takes_blocked: Callable[[Problem, Sequence[TensorDesc]], bool] = lambda problem, blocked: False
+    #: Whether the target has a choice between whole rows and pieces of them.
+    has_rows: Callable[[Problem], bool] = lambda problem: False
+    #: What in the problem needs float64 although its tensors have another type, if anything does.
+    needs_fp64: Callable[[Problem], str | None] = lambda problem: None
+
+
+def always(*args: Any) -> bool:
+    return True

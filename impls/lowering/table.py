@@ -1,0 +1,40 @@
+"""The lowerings of all ops, and what the compiled back ends ask of them."""
+
+from collections.abc import Collection
+
+from dispatch.core.dtypes import is_kernel_dtype
+from dispatch.core.problem import Problem
+from dispatch.impls.lowering import elementwise, movement, norms, products, reductions, windows
+from dispatch.impls.lowering.lowered import Lowered, Lowering, Target
+
+LOWERINGS: dict[str, Lowering] = {
+    name: lowering
+    for family in (elementwise, movement, reductions, norms, windows, products)
+    for name, lowering in family.LOWERINGS.items()
+}
+
+
+def lower(problem: Problem, target: Target) -> Lowered:
+    lowered = Lowered(problem, target)
+    if 0 not in problem.result.shape:
+        LOWERINGS[lowered.step.op].lower(lowered)
+        for index in problem.outputs:
+            if lowered.descs[index].blocking:
+                elementwise.zero_pad_lanes(lowered, index)
+    return lowered
+
+
+def unsupported_dtype(problem: Problem) -> str | None:
+    for desc in problem.operands:
+        if not is_kernel_dtype(desc.dtype) and not desc.scalar:
+            return f"there is no kernel for operands of dtype {desc.dtype}"
+    for dtype in (problem.result.dtype, *[dtype for step in problem.steps for dtype in (step.compute, step.dtype)]):
+        if not is_kernel_dtype(dtype) and dtype.kind not in "iu":
+            return f"there is no kernel that computes in dtype {dtype}"
+    return None
+
+
+def layouts_for(problem: Problem) -> Collection[str] | None:
+    """None if launches can run on the tensors as they are, and else the layouts that the adapter may give them."""
+    blocked = [desc for desc in (*problem.operands, problem.result) if desc.blocking]
+    return None if not blocked or LOWERINGS[problem.op].takes_blocked(problem, blocked) else ("nchw", "nhwc")

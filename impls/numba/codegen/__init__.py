@@ -1,0 +1,1 @@
+"""What numba compiles. Only a kernel that is not in the cache imports these modules."""

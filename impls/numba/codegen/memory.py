@@ -1,0 +1,201 @@
+"""Vector loads and stores, for each way in which a tensor can lie along the lanes.
+
+A vector holds `groups` steps along one axis. Where the innermost axis is short, each step takes all `period` of its
+elements, so that three channels or a block of four still fill a register.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from llvmlite import ir
+
+from dispatch.core.dtypes import BOOL
+from dispatch.impls.numba.codegen.hooks import WORD, declared
+from dispatch.impls.numba.codegen.vectors import LANE, constant, element_type, join, mangled, shuffle, splat
+from dispatch.impls.numba.internals import features
+from dispatch.impls.numba.planning.arrange import CHUNKS, DENSE, FIXED, PLANES
+
+#: Streaming stores need this alignment, which is also all that NumPy's own allocations have.
+STREAM_ALIGNMENT = 16
+
+
+def read(builder: ir.IRBuilder, address: ir.Value, kind: ir.Type) -> ir.Value:
+    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
+
+
+def write(builder: ir.IRBuilder, address: ir.Value, value: ir.Value, align: int = 1) -> ir.Instruction:
+    return builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=align)
+
+
+def advanced(builder: ir.IRBuilder, address: ir.Value, steps: ir.Value | int, stride: ir.Value | int) -> ir.Value:
+    steps, stride = (WORD(n) if isinstance(n, int) else n for n in (steps, stride))
+    return builder.add(address, builder.mul(steps, stride))
+
+
+def prefetch(builder: ir.IRBuilder, address: ir.Value, locality: int = 3) -> None:
+    pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
+    declared(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, LANE(0), LANE(locality), LANE(1))
+
+
+def first_lanes(builder: ir.IRBuilder, count: ir.Value, groups: int, period: int = 1) -> ir.Value:
+    """The mask of the first `count` groups."""
+    numbers = constant(LANE, [lane // period for lane in range(groups * period)])
+    return builder.icmp_signed("<", numbers, splat(builder, builder.trunc(count, LANE), groups * period))
+
+
+def transposed(builder: ir.IRBuilder, rows: list[ir.Value]) -> list[ir.Value]:
+    """A square of vectors, flipped over its diagonal: each round swaps one bit of the row's number and the lane's."""
+    size, bit, rows = len(rows), 1, list(rows)
+    while bit < size:
+        low = [size + lane - bit if lane & bit else lane for lane in range(size)]
+        high = [size + lane if lane & bit else lane + bit for lane in range(size)]
+        for row in (row for row in range(size) if not row & bit):
+            a, b = rows[row], rows[row + bit]
+            rows[row], rows[row + bit] = shuffle(builder, a, low, b), shuffle(builder, a, high, b)
+        bit *= 2
+    return rows
+
+
+@dataclass
+class Access:
+    """One vector's worth of a tensor."""
+
+    builder: ir.IRBuilder
+    dtype: np.dtype
+    mode: str
+    address: ir.Value
+    #: The bytes from one group to the next, and from one lane of a group to the next.
+    stride: ir.Value
+    lane_stride: ir.Value
+    groups: int
+    period: int = 1
+    #: How many of the groups exist, if perhaps not all. The others are neither read nor written.
+    count: ir.Value | None = None
+    #: Whether a `count` is known to be short of the groups.
+    short: bool = False
+
+    @property
+    def kind(self) -> ir.VectorType:
+        return self._vector(self.groups * self.period)
+
+    def _vector(self, lanes: int) -> ir.VectorType:
+        return ir.VectorType(element_type(self.dtype, in_memory=True), lanes)
+
+    def _group_address(self, group: int, partial: bool) -> ir.Value:
+        """A missing group stands on the last one that exists."""
+        builder, step = self.builder, WORD(group)
+        if partial and group:
+            step = builder.select(builder.icmp_signed("<", step, self.count), step, builder.sub(self.count, WORD(1)))
+        return advanced(builder, self.address, step, self.stride)
+
+    def lane_addresses(self, partial: bool) -> list[ir.Value]:
+        starts = [self._group_address(group, partial) for group in range(self.groups)]
+        return [
+            advanced(self.builder, start, lane, self.lane_stride) for start in starts for lane in range(self.period)
+        ]
+
+    def _can_mask(self) -> bool:
+        return self.mode == DENSE and ("avx512bw" if self.dtype.itemsize < 4 else "avx") in features()
+
+    def _masked(self, verb: str, result: ir.Type, before: list[ir.Value], after: list[ir.Value]) -> ir.Value:
+        builder = self.builder
+        pointer = builder.inttoptr(self.address, self.kind.as_pointer())
+        mask = first_lanes(builder, self.count, self.groups, self.period)
+        return declared(
+            builder, f"llvm.masked.{verb}.{mangled(self.kind)}.p0", result, *before, pointer, LANE(1), mask, *after
+        )
+
+    def from_scalars(self, addresses: list[ir.Value]) -> ir.Value:
+        value = ir.Constant(self._vector(len(addresses)), ir.Undefined)
+        for lane, address in enumerate(addresses):
+            value = self.builder.insert_element(value, read(self.builder, address, self.kind.element), LANE(lane))
+        return value
+
+    def _load(self, partial: bool) -> ir.Value:
+        builder, groups, period = self.builder, self.groups, self.period
+        if partial and self._can_mask():
+            return self._masked("load", self.kind, [], [ir.Constant(self.kind, None)])
+        if self.mode == CHUNKS:
+            return join(
+                builder, [read(builder, self._group_address(g, partial), self._vector(period)) for g in range(groups)]
+            )
+        if partial or self.mode not in (DENSE, PLANES):
+            return self.from_scalars(self.lane_addresses(partial))
+        if self.mode == DENSE:
+            return read(builder, self.address, self.kind)
+        starts = [advanced(builder, self.address, lane, self.lane_stride) for lane in range(period)]
+        planes = join(builder, [read(builder, start, self._vector(groups)) for start in starts])
+        return shuffle(builder, planes, [lane % period * groups + lane // period for lane in range(groups * period)])
+
+    def _is_whole(self) -> ir.Value:
+        return self.builder.icmp_signed(">=", self.count, WORD(self.groups))
+
+    def as_value(self, raw: ir.Value) -> ir.Value:
+        return self.builder.icmp_unsigned("!=", raw, ir.Constant(raw.type, None)) if self.dtype == BOOL else raw
+
+    def load(self) -> ir.Value:
+        builder = self.builder
+        if self.mode == FIXED:
+            lanes = [advanced(builder, self.address, lane, self.lane_stride) for lane in range(self.period)]
+            return self.as_value(splat(builder, self.from_scalars(lanes), self.kind.count))
+        if self.count is None or self.short:
+            return self.as_value(self._load(self.count is not None))
+        incoming = []
+        with builder.if_else(self._is_whole(), likely=True) as branches:
+            for partial, branch in enumerate(branches):
+                with branch:
+                    incoming.append((self._load(bool(partial)), builder.block))
+        merged = builder.phi(self.kind)
+        for value, block in incoming:
+            merged.add_incoming(value, block)
+        return self.as_value(merged)
+
+    def _store(self, value: ir.Value, partial: bool) -> None:
+        builder, groups, period = self.builder, self.groups, self.period
+        if partial and self._can_mask():
+            self._masked("store", ir.VoidType(), [value], [])
+        elif self.mode == DENSE and not partial:
+            write(builder, self.address, value)
+        elif self.mode == PLANES and not partial:
+            for lane in range(period):
+                plane = shuffle(builder, value, range(lane, groups * period, period))
+                write(builder, advanced(builder, self.address, lane, self.lane_stride), plane)
+        # Backwards, so that the last group that exists overwrites the missing ones that stand on it.
+        elif self.mode == CHUNKS:
+            for group in reversed(range(groups)):
+                chunk = shuffle(builder, value, range(group * period, (group + 1) * period))
+                write(builder, self._group_address(group, partial), chunk)
+        else:
+            for lane, address in reversed(list(enumerate(self.lane_addresses(partial)))):
+                write(builder, address, builder.extract_element(value, LANE(lane)))
+
+    def as_stored(self, value: ir.Value) -> ir.Value:
+        return self.builder.zext(value, self.kind) if self.dtype == BOOL else value
+
+    def store(self, value: ir.Value) -> None:
+        value = self.as_stored(value)
+        if self.count is None or self.short:
+            self._store(value, self.count is not None)
+            return
+        with self.builder.if_else(self._is_whole(), likely=True) as branches:
+            for partial, branch in enumerate(branches):
+                with branch:
+                    self._store(value, bool(partial))
+
+
+def store_all(accesses: Sequence[Access], values: Sequence[ir.Value], streams: ir.Value | None) -> None:
+    """Store vectors that follow each other. `streams` says whether to bypass the cache where that is possible."""
+    first, builder = accesses[0], accesses[0].builder
+    if streams is None or first.count is not None or first.kind.count * first.dtype.itemsize % STREAM_ALIGNMENT:
+        for access, value in zip(accesses, values, strict=True):
+            access.store(value)
+        return
+    aligned = builder.icmp_unsigned("==", builder.and_(first.address, WORD(STREAM_ALIGNMENT - 1)), WORD(0))
+    with builder.if_else(builder.and_(streams, aligned)) as (bypass, usual):
+        with bypass:
+            for access, value in zip(accesses, values, strict=True):
+                instruction = write(builder, access.address, access.as_stored(value), STREAM_ALIGNMENT)
+                instruction.set_metadata("nontemporal", builder.module.add_metadata([LANE(1)]))
+        with usual:
+            store_all(accesses, values, None)

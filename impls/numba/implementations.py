@@ -1,0 +1,186 @@
+"""The CPU's implementations: three algorithms, each on several numbers of threads."""
+
+from abc import abstractmethod
+from collections.abc import Collection, Sequence
+from typing import Any, ClassVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dispatch.core import host
+from dispatch.core.desc import TensorDesc
+from dispatch.core.implementation import BaseImplementation, Floor, Terms
+from dispatch.core.problem import Problem
+from dispatch.core.rules import Range
+from dispatch.core.schedule import Check, Guard, Schedule, concatenated
+from dispatch.impls.lowering import checks, products, table
+from dispatch.impls.lowering.lowered import Lowered
+from dispatch.impls.numba import scheduling
+from dispatch.impls.numba.planning import arrange, matrix, winograd
+from dispatch.impls.numba.planning.arrange import CPU, Arrangement
+from dispatch.impls.numba.planning.matrix import Tiling
+from dispatch.impls.numba.planning.winograd import Patches
+from dispatch.impls.numba.planning.work import LaunchWork, threaded_terms, work_of
+
+
+class Planned(Struct, frozen=True):
+    """An algorithm's launches for a problem, as far as they are the same for any number of threads."""
+
+    #: What the algorithm made of the problem.
+    own: Any
+    arrangements: Sequence[Arrangement]
+    work: Sequence[LaunchWork]
+
+
+def _planned(own: Any, lowered: Lowered) -> Planned:
+    arrangements = [arrange.arrange(launch) for launch in lowered.launches]
+    return Planned(own, arrangements, [work_of(arranged) for arranged in arrangements])
+
+
+class Threaded(BaseImplementation):
+    """The same kernels on one thread, on all usable ones, or on a power of two in between."""
+
+    layouts = None
+    post_ops = None
+    in_place = takes_graphs = True
+    #: What its name, and the name of its coefficients, have before the threading.
+    algorithm = priced_like = ""
+    #: Terms that each of the op's operations adds at least, on one thread.
+    least: ClassVar[Terms] = {}
+
+    def __init__(self, count: int, usable: int) -> None:
+        """A `count` of 0 stands for all usable threads."""
+        self.threads = count or usable
+        threading = "serial" if count == 1 else f"parallel{count or ''}"
+        self.name = f"numba:{self.algorithm}{threading}"
+        self._serial, self._parallel = (f"numba:{self.priced_like}{kind}" for kind in ("serial", "parallel"))
+
+    @abstractmethod
+    def work(self, problem: Problem) -> Sequence[LaunchWork]:
+        """The work of each launch."""
+
+    def priced_as(self, problem: Problem) -> str:
+        """With nothing to share out, a parallel variant runs just as the serial one does."""
+        shares = self.threads > 1 and any([work.tasks > 1 for work in self.work(problem)])
+        return self._parallel if shares else self._serial
+
+    def terms(self, problem: Problem) -> Terms:
+        return threaded_terms(self.work(problem), self.threads)
+
+    def floors(self) -> Sequence[Floor]:
+        shared = {name: amount / self.threads for name, amount in self.least.items()}
+        alone = Floor(self._serial, {"calls": 1}, self.least, only_ties=self.threads > 1)
+        woken = {"calls": 1, "launches": 1, "parallel launches": 1, "threads woken": 1}
+        return [alone, Floor(self._parallel, woken, shared)][: self.threads]
+
+    def layouts_for(self, problem: Problem) -> Collection[str] | None:
+        return table.layouts_for(problem)
+
+    def unsupported(self, problem: Problem) -> str | None:
+        if "dtype reason" not in problem.memo:
+            problem.memo["dtype reason"] = table.unsupported_dtype(problem)
+        return problem.memo["dtype reason"]
+
+    def check(self, desc: TensorDesc, allowed: Range) -> Schedule:
+        if (launches := checks.range_check(desc, allowed)) is None:
+            return super().check(desc, allowed)
+        looking = scheduling.schedule_of(launches, 1)
+        return replace(looking, steps=[*looking.steps, Check((0,), allowed, flagged=True)])
+
+
+class Streaming(Threaded):
+    """Each op as its lowering has it."""
+
+    ops = frozenset(table.LOWERINGS)
+
+    def _planned(self, problem: Problem) -> Planned:
+        if Streaming not in problem.memo:
+            lowered = table.lower(problem, CPU)
+            problem.memo[Streaming] = _planned(lowered, lowered)
+        return problem.memo[Streaming]
+
+    def work(self, problem: Problem) -> Sequence[LaunchWork]:
+        return self._planned(problem).work
+
+    def schedule(self, problem: Problem) -> Schedule:
+        planned = self._planned(problem)
+        # A result that cannot stay in the cache would only push out what could, and be read before it is overwritten.
+        streams = problem.result.nbytes > host.facts().l3_bytes / 2
+        return scheduling.schedule_of(planned.own, self.threads, planned.arrangements, streams)
+
+
+class Tiled(Threaded):
+    ops = frozenset({"matmul", "conv2d"})
+    algorithm = priced_like = "tiled-"
+    revision = 2
+
+    def unsupported(self, problem: Problem) -> str | None:
+        return super().unsupported(problem) or products.unsupported_by_tiles(problem)
+
+    def _tiling(self, problem: Problem) -> tuple[Planned, Tiling, Sequence[LaunchWork]]:
+        memo = problem.memo
+        if Tiled not in memo:
+            product = matrix.product_of(problem)
+            memo[Tiled] = _planned(product, product.lowered)
+        if (Tiled, self.threads) not in memo:
+            tiling = matrix.tiling(memo[Tiled].own, self.threads)
+            memo[Tiled, self.threads] = memo[Tiled], tiling, [*memo[Tiled].work, matrix.tile_work(tiling)]
+        return memo[Tiled, self.threads]
+
+    def work(self, problem: Problem) -> Sequence[LaunchWork]:
+        return self._tiling(problem)[2]
+
+    def schedule(self, problem: Problem) -> Schedule:
+        planned, tiling, _ = self._tiling(problem)
+        return scheduling.tiled(tiling, planned.arrangements, self.threads)
+
+
+class Winograd(Tiled):
+    """Its work is that of the direct product, and the transforms."""
+
+    ops = frozenset({"conv2d"})
+    # The direct product that may follow needs the operands of the post-ops as they were.
+    in_place = False
+    side: int
+
+    def unsupported(self, problem: Problem) -> str | None:
+        return (
+            Threaded.unsupported(self, problem)
+            or winograd.unsupported(problem, self.side)
+            or super().unsupported(problem)
+        )
+
+    def _patches(self, problem: Problem) -> tuple[Planned, Patches, Sequence[LaunchWork]]:
+        memo, key = problem.memo, self.algorithm
+        if key not in memo:
+            convolution = winograd.convolution_of(problem, self.side)
+            memo[key] = _planned(convolution, convolution.lowered)
+        if self.name not in memo:
+            patches = winograd.patches_of(memo[key].own, self.threads)
+            memo[self.name] = memo[key], patches, [*memo[key].work, winograd.patches_work(patches)]
+        return memo[self.name]
+
+    def work(self, problem: Problem) -> Sequence[LaunchWork]:
+        return self._patches(problem)[2]
+
+    def terms(self, problem: Problem) -> Terms:
+        return {**super().terms(problem), "checks": 1}
+
+    def schedule(self, problem: Problem) -> Schedule:
+        planned, patches, _ = self._patches(problem)
+        # The fallback is rare, so it packs its weights each time, and a constant keeps only the transformed ones.
+        operands = tuple([desc._replace(constant=False) if desc.constant else desc for desc in problem.operands])
+        direct = super().schedule(Problem(problem.steps, operands, problem.result))
+        parts = (
+            scheduling.by_winograd(patches, planned.arrangements, self.threads),
+            replace(direct, steps=[Guard(len(direct.steps)), *direct.steps]),
+        )
+        return concatenated(problem.tensors, direct.arguments, [(part, range(direct.arguments)) for part in parts])
+
+
+class Winograd2(Winograd):
+    algorithm, side = "winograd2-", 2
+
+
+class Winograd4(Winograd):
+    algorithm, side = "winograd4-", 4

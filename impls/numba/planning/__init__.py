@@ -1,0 +1,1 @@
+"""Sizes, tasks, tables and terms. These are pure functions, and compile nothing."""

@@ -1,0 +1,218 @@
+"""Matrix products and convolutions on the register tile. A convolution is an implicit product: no patch is copied."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dispatch.core import host
+from dispatch.core.desc import Shape, TensorDesc, dense_strides
+from dispatch.core.problem import Problem
+from dispatch.core.schedule import CpuLaunch
+from dispatch.core.table import WORD_BYTES, words
+from dispatch.impls.lowering import elementwise, products
+from dispatch.impls.lowering.lowered import Launches, Lowered, Packing, Views
+from dispatch.impls.lowering.products import Types
+from dispatch.impls.lowering.views import Axis, Nest, View, merged, volume
+from dispatch.impls.numba.planning import blocking
+from dispatch.impls.numba.planning.arrange import CPU
+from dispatch.impls.numba.planning.blocking import Axes, Epilogue, Registers
+from dispatch.impls.numba.planning.work import LaunchWork, work_of
+from dispatch.impls.numba.tables import PRODUCT_AT, FactorAxis, ProductTable
+
+NHWC = (0, 2, 3, 1)
+
+
+def readable_image(lowered: Lowered, padding: Shape, types: Types) -> View:
+    """Operand 0 over (batch, channels, height, width): in the factors' type, with channels last, and padded."""
+    shape = batch, channels, height, width = products.in_nchw(lowered, lowered.descs[0].shape)
+    image, (top, left), dtype = lowered.operand(0).placed(products.image_axes(lowered), 4), padding, types.factor
+    if types.storage[0] == dtype and not (top or left) and (image.strides[1] == 1 or channels == 1):
+        return image
+    copy = lowered.scratch((batch, channels, height + 2 * top, width + 2 * left), dtype, NHWC)
+    inside = copy.starting_at(2, top)
+    # A last axis goes from each border to the one opposite.
+    if top:
+        rows = replace(copy, strides=(*copy.strides, (height + top) * copy.strides[2]))
+        elementwise.zero(lowered, (batch, channels, top, width + 2 * left, 2), rows, dtype)
+    if left:
+        columns = replace(inside, strides=(*copy.strides, (width + left) * copy.strides[3]))
+        elementwise.zero(lowered, (batch, channels, height, left, 2), columns, dtype)
+    elementwise.copy(lowered, shape, image, types.storage[0], inside.starting_at(3, left), dtype)
+    return copy
+
+
+def _with_readable_rows(lowered: Lowered, types: Types) -> products.Contraction:
+    """The tile reads A in the factors' type, contiguous along the inner axis, with no padding to guard against."""
+    x = lowered.descs[0]
+    if lowered.step.op == "conv2d":
+        return products.of_conv(lowered, readable_image(lowered, lowered.step.attr("padding"), types))
+    if x.dtype == types.factor and (x.strides[-1] == 1 or x.shape[-1] == 1):
+        return products.of_matmul(lowered)
+    return products.of_matmul(lowered, elementwise.packed_in_order(lowered, 0, types.factor, tuple(range(x.ndim))))
+
+
+def zero_last_panel(launches: Launches, shape: Shape, target: View, dtype: np.dtype) -> None:
+    """Whatever lies beside the last column is multiplied too, and subnormal garbage would be slow."""
+    if spare := -shape[target.axis] % target.block:
+        strides = tuple(1 if axis == target.axis else stride for axis, stride in enumerate(target.strides))
+        lanes = View(target.buffer, target.starting_at(target.axis, shape[target.axis]).offset, strides)
+        sizes = tuple(spare if axis == target.axis else size for axis, size in enumerate(shape))
+        elementwise.zero(launches, sizes, lanes, dtype)
+
+
+def _pack_panels(launches: Launches, source: View, start: View, packing: Packing) -> None:
+    shape, strides, panels = packing.options
+    target = replace(panels, buffer=start.buffer, offset=start.offset)
+    elementwise.copy(launches, shape, View(source.buffer, 0, strides), packing.source.dtype, target, packing.dtype)
+    zero_last_panel(launches, shape, target, packing.dtype)
+
+
+@lru_cache(maxsize=1024)
+def _panels(b: TensorDesc, dtype: np.dtype, batch: tuple[Axis, ...], others: tuple[Axis, ...]) -> Packing:
+    """B in panels of a tile's width. `others` are the columns and the inner axes. Each axis has only B's stride."""
+    width = step = blocking.registers_for(others[0].size, dtype).width
+    axes, strides = batch + others, []
+    for place, axis in reversed(list(enumerate(axes))):
+        strides.append(step if axis.size > 1 or place == len(batch) else 0)
+        step *= -(-axis.size // width) if place == len(batch) else axis.size
+    panels = View(0, 0, tuple(reversed(strides)), width, len(batch))
+    options = tuple([axis.size for axis in axes]), tuple([axis.strides[0] for axis in axes]), panels
+    return Packing(_pack_panels, b, dtype, step, options)
+
+
+class Product(Struct, frozen=True):
+    """What is the same for any number of threads."""
+
+    #: It has the launches that come before the tile.
+    lowered: Lowered
+    types: Types
+    views: Views
+    axes: Axes
+    #: The batches, rows, columns and inner size.
+    sizes: tuple[int, int, int, int]
+    registers: Registers
+    #: The packed B, along the batch axes that it moves along.
+    b: View
+
+
+def product_of(problem: Problem) -> Product:
+    lowered, types = Lowered(problem, CPU), products.types_of(problem)
+    space = _with_readable_rows(lowered, types)
+    axes = blocking.sorted_axes(space, products.epilogue(lowered.signature))
+    batch = tuple([Axis(axis.size, axis.strides[-1:]) for axis in axes.batch if axis.strides[-1]])
+    others = tuple([Axis(axis.size, axis.strides[-1:]) for axis in (axes.columns, *axes.inner)])
+    packing = _panels(problem.operands[1], types.factor, batch, others)
+    start = lowered.packed(1, packing)
+    sizes = volume(axes.batch), volume(axes.rows), axes.columns.size, volume(axes.inner)
+    registers = blocking.for_rows(blocking.registers_for(sizes[2], types.accumulator), sizes[1])
+    b = View(start.buffer, start.offset, packing.options[2].strides[: len(batch)])
+    return Product(lowered, types, space.views, axes, sizes, registers, b)
+
+
+class Tiling(Struct, frozen=True):
+    """A product in tasks of `tall` rows by `wide` columns."""
+
+    product: Product
+    tall: int
+    wide: int
+    epilogue: Epilogue
+
+
+def tiling(product: Product, threads: int) -> Tiling:
+    axes, (batches, rows, columns, inner), dtype = product.axes, product.sizes, product.types.accumulator
+    block = blocking.block_of(rows, columns, inner, batches, dtype.itemsize, product.registers, threads)
+    nest = Nest(axes.offsets[:-2], [*axes.batch, Axis(rows, axes.rows[-1].strides), axes.columns], [])
+    program = products.epilogue(product.lowered.signature)
+    return Tiling(product, *block, blocking.finishing(program, product.views, nest, block, dtype))
+
+
+def tile_work(tiled: Tiling) -> LaunchWork:
+    product, finish = tiled.product, work_of(tiled.epilogue.arranged)
+    (batches, rows, columns, inner), registers, size = product.sizes, product.registers, product.types.factor.itemsize
+    tiles = batches * -(-rows // registers.rows) * -(-columns // registers.width)
+    amounts = finish.amounts | blocking.sums_amounts(tiles, inner, registers)
+    edges = rows * -(-columns // tiled.wide) + columns * -(-rows // tiled.tall)
+    amounts["bytes of block edges"] = batches * inner * size * edges
+    footprint = batches * size * (inner * columns + rows * columns + rows * product.axes.inner[-1].size)
+    return LaunchWork(finish.tasks, footprint, amounts)
+
+
+def _segments(inner: Sequence[Axis], itemsize: int) -> tuple[int, list[int]]:
+    """A row of A as contiguous segments: their length, and the offset of each."""
+    *outer, run = merged([Axis(axis.size, axis.strides[-2:-1]) for axis in inner])
+    if run.strides[0] != 1:
+        outer, run = [*outer, run], Axis(1, (1,))
+    offsets = [0]
+    for axis in outer:
+        offsets = [offset + n * axis.strides[0] * itemsize for offset in offsets for n in range(axis.size)]
+    return run.size, offsets
+
+
+def _task_order(product: Product) -> Shape:
+    """Of batches, row blocks and column blocks. Each thread gets a range of tasks, so the outermost of them is the one
+    that divides the data among their caches.
+    """
+    axes, (_, rows, columns, inner) = product.axes, product.sizes
+    if rows > columns:
+        return (1, 0, 2) if axes.rows[-1].strides[-2] > axes.batch[0].strides[-2] else (0, 1, 2)
+    return (0, 1, 2) if inner * columns * product.types.factor.itemsize <= host.facts().l2_bytes // 2 else (0, 2, 1)
+
+
+def table(tiled: Tiling, kernels: tuple[int, int], finish: CpuLaunch) -> tuple[list[int], int]:
+    """The table of `tile.run_tasks`, and the bytes of its workspace. `finish` is the epilogue's launch."""
+    product, tall, wide = tiled.product, tiled.tall, tiled.wide
+    axes, types, registers, (batches, rows, columns, inner) = (
+        product.axes,
+        product.types,
+        product.registers,
+        product.sizes,
+    )
+    size, b_strides = types.factor.itemsize, list(product.b.strides)
+    run, lists = _segments(axes.inner, size)
+    segments = PRODUCT_AT + ProductTable.nbytes()
+    batch_axes = segments + WORD_BYTES * len(lists)
+    for axis in axes.batch[::-1] + axes.rows[::-1]:
+        b_stride = b_strides.pop() if axis.strides[-1] else 0
+        lists += words(FactorAxis(size=axis.size, a_stride=size * axis.strides[-2], b_stride=size * b_stride))
+
+    block = blocking.block_table(kernels, types, registers, inner, run, rows, wide)
+    block.totals, block.segments = tall * block.pitch, segments
+    if batches == 1 and not tiled.epilogue.transposed:
+        block.result_stride = axes.rows[-1].strides[0] * types.result.itemsize
+        block.result_bytes = wide * types.result.itemsize
+    starts, block_at, finish_at, end = blocking.workspace_areas(
+        len(finish.buffers),
+        WORD_BYTES * (tall + registers.rows),
+        block.totals * (1 + (inner > blocking.TERMS_IN_BLOCK)),
+        finish.workspace_bytes,
+    )
+    counts = batches, -(-rows // tall), -(-columns // wide)
+    steps = dense_strides(counts, _task_order(product))
+    own = ProductTable(
+        a_offset=size * axes.offsets[-2],
+        b_offset=size * product.b.offset,
+        rows=rows,
+        columns=columns,
+        tall=tall,
+        wide=wide,
+        width=registers.width,
+        column_stride=size * inner,
+        itemsize=types.accumulator.itemsize,
+        batches=batches,
+        row_blocks=counts[1],
+        column_blocks=counts[2],
+        batch_step=steps[0],
+        row_step=steps[1],
+        column_step=steps[2],
+        batch_rank=len(axes.batch),
+        row_rank=len(axes.rows),
+        batch_axes=batch_axes,
+        row_axes=batch_axes + FactorAxis.nbytes() * len(axes.batch),
+        starts=starts,
+        block=block_at,
+    )
+    epilogue = tiled.epilogue.table(finish.kernel, segments + WORD_BYTES * len(lists), finish_at)
+    return [*words(block), *words(epilogue), *words(own), *lists, *finish.table], end

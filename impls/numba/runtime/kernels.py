@@ -1,0 +1,40 @@
+"""The address of each kernel. Only one that has to be compiled imports the code generators, and with them numba."""
+
+from functools import lru_cache
+from typing import Any
+
+from dispatch.impls.ir.program import Program
+from dispatch.impls.lowering.products import Types
+from dispatch.impls.numba.planning.arrange import Variant
+from dispatch.impls.numba.planning.blocking import TERMS_IN_BLOCK, Registers
+from dispatch.impls.numba.runtime import loading
+
+
+@lru_cache(maxsize=4096)
+def of_program(program: Program, variant: Variant) -> int:
+    def define() -> Any:
+        from dispatch.impls.numba.codegen import skeletons
+
+        return skeletons.kernel(program, variant)
+
+    return loading.address(f"{program.digest}{variant}", define)
+
+
+@lru_cache(maxsize=1024)
+def named(module: str, name: str, *args: Any) -> int:
+    """A function in a module of codegen/. With `args`, the function that it makes for those."""
+
+    def define() -> Any:
+        from dispatch.impls.numba.codegen import linker, runner, tile, winograd_tasks, workers
+
+        modules = {"runner": runner, "tile": tile, "winograd_tasks": winograd_tasks, "workers": workers}
+        found = getattr(modules[module], name)
+        return linker.alone(found(*args) if args else found)
+
+    return loading.address(f"{module}.{name}{args}", define)
+
+
+def of_block(types: Types, registers: Registers, inner: int) -> tuple[int, int]:
+    """The two that `tile.fill_block` calls: the sums, and for a long inner axis the carry."""
+    sums = named("tile", "sums_kernel", types.accumulator, registers)
+    return sums, named("tile", "carry_kernel", types.accumulator, registers.lanes) if inner > TERMS_IN_BLOCK else 0

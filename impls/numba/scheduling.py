@@ -1,0 +1,81 @@
+"""From what was planned to a schedule: each launch gets its machine code and its table."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from dispatch.core.schedule import FLAG, Action, CpuLaunch, Once, Schedule
+from dispatch.impls.lowering.lowered import Launches, Packing
+from dispatch.impls.numba.planning import arrange, matrix, winograd
+from dispatch.impls.numba.planning.arrange import Arrangement
+from dispatch.impls.numba.planning.matrix import Tiling
+from dispatch.impls.numba.planning.winograd import Patches
+from dispatch.impls.numba.runtime import kernels
+
+#: Below this many elements a kernel ends sooner than another thread could take the GIL and give it back.
+HOLDS_GIL = 4096
+
+
+def program_launch(arranged: Arrangement, threads: int, streams: bool = False) -> CpuLaunch:
+    """`streams` says that the result will leave the caches before it is read."""
+    launch, program = arranged.launch, arranged.launch.program
+    if streams:
+        # A cache line that is written partly past the cache and partly through it is slower than either.
+        stored = program.stores[-1][0]
+        stretch = min(arranged.piece, arranged.run.size) * arranged.variant.period * program.itemsizes[stored]
+        in_lines = stretch >= 4096 or (stretch % 128 == 0 and arranged.run.size % 32 == 0)
+        streams = in_lines and launch.buffers[stored] >= 0 and program.operations[0] < 32
+    return CpuLaunch(
+        launch.buffers,
+        kernels.of_program(program, arranged.variant),
+        arrange.table(arranged, streams),
+        arranged.tasks,
+        min(threads, arranged.tasks),
+        arranged.workspace_bytes,
+        launch.nest.rows * launch.nest.length > HOLDS_GIL,
+    )
+
+
+@lru_cache(maxsize=1024)
+def _packer(packing: Packing, threads: int) -> Schedule:
+    return schedule_of(packing.alone(), threads)
+
+
+def _with_steps(lowered: Launches, steps: Sequence[Action], threads: int) -> Schedule:
+    once = [Once((source, target), _packer(packing, threads), packing) for source, target, packing in lowered.packings]
+    return Schedule(lowered.descs, lowered.arguments, steps, once, lowered.scratch_bytes)
+
+
+def schedule_of(
+    lowered: Launches, threads: int, arrangements: Sequence[Arrangement] | None = None, streams: bool = False
+) -> Schedule:
+    """`arrangements` are those of its launches, if they are known."""
+    arrangements = arrangements or [arrange.arrange(launch) for launch in lowered.launches]
+    return _with_steps(lowered, [program_launch(arranged, threads, streams) for arranged in arrangements], threads)
+
+
+def tiled(tiling: Tiling, before: Sequence[Arrangement], threads: int) -> Schedule:
+    product, finish = tiling.product, program_launch(tiling.epilogue.arranged, threads)
+    table, workspace = matrix.table(
+        tiling, kernels.of_block(product.types, product.registers, product.sizes[3]), finish
+    )
+    buffers = (*finish.buffers, product.views[0].buffer, product.b.buffer)
+    tile = CpuLaunch(buffers, kernels.named("tile", "run_tasks"), table, finish.tasks, finish.threads, workspace)
+    return _with_steps(product.lowered, [*[program_launch(arranged, threads) for arranged in before], tile], threads)
+
+
+def by_winograd(patches: Patches, before: Sequence[Arrangement], threads: int) -> Schedule:
+    """It sets the flag if an output is not finite."""
+    own, finish = patches.convolution, program_launch(patches.epilogue.arranged, threads)
+    inputs, lanes, tasks = own.shape[1], own.registers.lanes, patches.parts * patches.shares
+    transforms = (
+        kernels.named("winograd_tasks", "input_transform", own.side, min(lanes, 8) if inputs < 16 else lanes),
+        kernels.named("winograd_tasks", "output_transform", own.side, lanes),
+    )
+    table, workspace = winograd.table(
+        patches, kernels.of_block(own.types, patches.registers, inputs), transforms, finish
+    )
+    buffers = (*finish.buffers, own.image.buffer, own.weights.buffer, FLAG)
+    main = CpuLaunch(
+        buffers, kernels.named("winograd_tasks", "run_tasks"), table, tasks, min(threads, tasks), workspace
+    )
+    return _with_steps(own.lowered, [*[program_launch(arranged, threads) for arranged in before], main], threads)

@@ -1,0 +1,291 @@
+"""Every table that the CPU's native code reads. Strides, steps and offsets are in bytes, unless a comment says not."""
+
+from dispatch.core.table import Table
+
+# The runner's table is a `ScheduleTable`, and then each step: a `StepTable`, and what its kind has.
+
+CPU_LAUNCH, DEVICE_LAUNCH, GUARD, CHECK = range(4)
+
+
+class ScheduleTable(Table):
+    #: The address of the thread pool, and that of Python's None.
+    pool: int
+    none: int
+    #: Whether the last of the call's buffers is the scratch memory. If not, the runner allocates `own_bytes` for it.
+    is_given_scratch: int
+    own_bytes: int
+    #: The threads' workspaces follow the scratch memory.
+    scratch_bytes: int
+    workspace_bytes: int
+    #: The most buffers that a launch has.
+    most_buffers: int
+    #: The offset of the table's end.
+    end: int
+
+
+class StepTable(Table):
+    kind: int
+    #: The offset of the next step from this one. For a guard, that of the step after those that it skips.
+    next: int
+
+
+class CpuLaunchTable(Table):
+    """The numbers of the buffers follow, and then the kernel's own table."""
+
+    kernel: int
+    tasks: int
+    threads: int
+    releases_gil: int
+    buffers: int
+
+
+class DeviceLaunchTable(Table):
+    """A `DeviceSlotTable` for each slot follows, and then the bytes of the sizes."""
+
+    #: The address of the device's `DriverTable`.
+    driver: int
+    kernel: int
+    slots: int
+    sizes_bytes: int
+    checks: int
+    #: Whether the queue is flushed after it.
+    flushes: int
+    #: Python's strings for the attributes: of a tensor, its memory and its offset; of the memory, its handle.
+    data_name: int
+    offset_name: int
+    handle_name: int
+    #: The global and the local work size, as arrays of `rank` words.
+    rank: int
+    items: int
+    items_down: int
+    group: int
+    group_down: int = 1
+
+
+class DeviceSlotTable(Table):
+    #: Negative for a slot with no memory.
+    buffer: int
+    #: In elements.
+    offset: int
+    #: For a number on the host, its bytes. Else 0.
+    number_bytes: int
+
+
+# The thread pool is lines of `LINE_BYTES`: a `PoolTable`, a `JobTable`, and then a `ThreadTable` for each thread.
+
+#: So that no two threads write to one cache line, or to the twin that is prefetched with it.
+LINE_BYTES = 128
+JOB_AT, THREADS_AT, SHARE_AT = LINE_BYTES, 2 * LINE_BYTES, LINE_BYTES // 2
+
+
+class PoolTable(Table):
+    busy: int
+    workers: int
+
+
+class JobTable(Table):
+    """The launch that the threads are sharing."""
+
+    kernel: int
+    table: int
+    pointers: int
+    workspace: int
+    workspace_bytes: int
+    threads: int
+    #: The tasks that a thread takes at a time.
+    grain: int
+    #: The caller's floating-point mode, which may go on for three more words.
+    mode: int
+
+
+class ThreadTable(Table):
+    """The second half of its line holds a `ShareTable`."""
+
+    state: int
+    #: The lock that it sleeps on.
+    alarm: int
+    number: int
+
+
+class ShareTable(Table):
+    next_task: int
+    end_task: int
+
+
+# The table of a program's kernel is a `KernelTable`, a `SlotTable` for each slot, and then the outer kept and reduced
+# axes, innermost first: each is its size, and a stride for each slot.
+
+
+class KernelTable(Table):
+    """Its sizes count rows and elements."""
+
+    pieces: int
+    piece: int
+    length: int
+    run: int
+    blocks: int
+    block: int
+    rows: int
+    kept_rank: int
+    reduced_rank: int
+    #: Whether its stores may bypass the cache.
+    streams: int
+
+
+class SlotTable(Table):
+    offset: int
+    piece_stride: int
+    row_stride: int
+    stride: int
+    lane_stride: int
+
+
+# A product's table starts with a `BlockTable` and an `EpilogueTable`. A `ProductTable` or a `WinogradTable` follows.
+
+
+class BlockTable(Table):
+    """How the register tile fills one block of a product."""
+
+    #: The addresses of two kernels. A short inner axis needs no carry.
+    sums: int
+    carry: int
+    #: The elements of the inner axis, of each contiguous segment of it, and the most in one stretch.
+    inner: int
+    run: int
+    most_stretch: int
+    #: The rows of a tile, the bytes of one step of a panel of B, and of one row of a tile's sums.
+    height: int
+    step_bytes: int
+    width_bytes: int
+    pitch: int
+    #: From a block to its totals, and from the table to the offsets of the segments.
+    totals: int
+    segments: int
+    #: For prefetching the result: its stride, and the bytes of a block's row, or 0.
+    result_stride: int = 0
+    result_bytes: int = 0
+
+
+class TileState(Table):
+    """At the start of a thread's workspace: what the task tells the tile."""
+
+    panels: int
+    segment: int
+    segment_start: int
+    stretch: int
+    #: Whether the sums add to what the block holds.
+    adds: int
+    #: From a panel to what is prefetched, and how far that moves on with each prefetch.
+    ahead: int
+    pace: int
+
+
+class EpilogueTable(Table):
+    """The map that finishes a block. A launch's buffers are the map's slots, and then the two factors."""
+
+    kernel: int
+    slots: int
+    #: The slot that reads the block.
+    product_slot: int
+    transposed: int
+    #: Offsets into the product's table, and into the workspace.
+    table: int
+    workspace: int
+
+
+class ProductTable(Table):
+    a_offset: int
+    b_offset: int
+    #: In elements: the product, a block of it, and the width of a panel.
+    rows: int
+    columns: int
+    tall: int
+    wide: int
+    width: int
+    #: From a column to the next: in the packed B, and in a block.
+    column_stride: int
+    itemsize: int
+    #: The counts of the three digits of a task's number, and what a step of each adds to that number.
+    batches: int
+    row_blocks: int
+    column_blocks: int
+    batch_step: int
+    row_step: int
+    column_step: int
+    batch_rank: int
+    row_rank: int
+    #: Offsets into the table, of a `FactorAxis` for each axis.
+    batch_axes: int
+    row_axes: int
+    #: Offsets into the workspace: of the addresses of A's rows, and of the block.
+    starts: int
+    block: int
+
+
+class FactorAxis(Table):
+    size: int
+    a_stride: int
+    b_stride: int
+
+
+class WinogradTable(Table):
+    """A launch has one more buffer than a direct product's: the flag."""
+
+    #: The addresses of two kernels.
+    input_transform: int
+    output_transform: int
+    image_offset: int
+    weights_offset: int
+    batch_stride: int
+    row_stride: int
+    column_stride: int
+    #: In pixels: the image, its padding, the outputs of a patch along a side, and the result's height.
+    image_height: int
+    image_width: int
+    top: int
+    left: int
+    side: int
+    height: int
+    #: The panels of output channels, and the patches down and across an image.
+    panels: int
+    down: int
+    across: int
+    #: As in `winograd.Patches`.
+    strip: int
+    strips: int
+    parts: int
+    shares: int
+    groups: int
+    group_panels: int
+    #: In the workspace: from patch to patch and point to point of the transformed image, from point to point of the
+    #: sums, and from line to line of the outputs.
+    patch_pitch: int
+    point_step: int
+    sums_step: int
+    line_step: int
+    #: For prefetching. A pixel's bytes are 0 where that is not wanted.
+    result_batch_stride: int
+    result_row_stride: int
+    result_pixel: int
+    image_pixel: int
+    #: The offset into the table of the zeros that stand for the padding.
+    zeros: int
+    #: Offsets into the workspace: of the addresses of a patch's pixels and of the tile's rows, of the `WantedLine`s,
+    #: and of the three areas above.
+    sources: int
+    starts: int
+    wanted: int
+    transformed: int
+    sums: int
+    lines: int
+
+
+class WantedLine(Table):
+    """Pixels to prefetch."""
+
+    start: int
+    length: int
+
+
+EPILOGUE_AT = BlockTable.nbytes()
+PRODUCT_AT = EPILOGUE_AT + EpilogueTable.nbytes()

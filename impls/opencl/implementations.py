@@ -1,0 +1,133 @@
+"""The OpenCL implementations: the lowerings in three variants, and the matrix tile in three sizes."""
+
+from abc import abstractmethod
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from dispatch.core.device import Device, DeviceFacts
+from dispatch.core.dtypes import F64
+from dispatch.core.errors import Unimplemented
+from dispatch.core.implementation import BaseImplementation, Terms
+from dispatch.core.locks import importing
+from dispatch.core.op import OPS
+from dispatch.core.problem import Problem
+from dispatch.core.schedule import Schedule
+from dispatch.impls.lowering import products, table
+from dispatch.impls.lowering.lowered import Lowered
+from dispatch.impls.opencl.planning import matrix
+from dispatch.impls.opencl.planning.arrange import ARGUMENT_BYTES, Arrangement, Gpu, arrange_all, other_argument_bytes
+from dispatch.impls.opencl.planning.work import summed_terms
+
+#: The most slots that a lowering adds to those of the tensors, for positions and partial values.
+MOST_OWN_SLOTS = 6
+Planned = tuple[Lowered, Sequence[Arrangement]]
+
+
+class OnDevice(BaseImplementation):
+    layouts = None
+    post_ops = None
+    in_place = takes_graphs = True
+    device_facts: DeviceFacts
+
+    def __init__(self, variant: str, facts: DeviceFacts, device: Device | None, target: Gpu) -> None:
+        self.name, self.device_facts, self.device, self.target = f"opencl:{variant}", facts, device, target
+
+    def layouts_for(self, problem: Problem) -> Collection[str] | None:
+        return table.layouts_for(problem)
+
+    def unsupported(self, problem: Problem) -> str | None:
+        descs, facts = problem.tensors, self.device_facts
+        if reason := table.unsupported_dtype(problem):
+            return reason
+        if not facts.fp64:
+            if F64 in (*(desc.dtype for desc in descs), *(step.compute for step in problem.steps)):
+                return f"{facts.name} has no float64"
+            if need := table.LOWERINGS[problem.op].needs_fp64(problem):
+                return f"{facts.name} has no float64, which {need} needs"
+        for desc in descs:
+            low, high = desc.extent
+            if max(desc.size, high - low) >= 2**31 - 2**16:
+                return "the kernels have 32-bit offsets, and a tensor spans 2**31 elements or more"
+        # Each tensor of a list has a launch of its own.
+        count = len(descs) - (len(problem.steps[0].args) - 1) * OPS[problem.op].takes_list
+        if other_argument_bytes(count + MOST_OWN_SLOTS) > ARGUMENT_BYTES:
+            return f"{count} tensors are more than a kernel's arguments can hold"
+        return None
+
+    @abstractmethod
+    def plan(self, problem: Problem, target: Gpu) -> Planned: ...
+
+    def _planned(self, problem: Problem, target: Gpu) -> Planned:
+        if (self.name, target) not in problem.memo:
+            problem.memo[self.name, target] = self.plan(problem, target)
+        return problem.memo[self.name, target]
+
+    def terms(self, problem: Problem) -> Terms:
+        return summed_terms(self._planned(problem, self.target)[1], self.device_facts)
+
+    def schedule(self, problem: Problem) -> Schedule:
+        """Only a kernel that is built tells how large its work-groups may be. If that is too small, it is made anew."""
+        with importing:
+            from dispatch.impls.opencl.runtime import launching
+
+        device: Any = self.device
+        target = self.target
+        while True:
+            try:
+                return launching.schedule_of(device, *self._planned(problem, target), target)
+            except launching.GroupTooLarge as error:
+                needed, most = error.args
+                if most >= target.group:
+                    reason = f"it needs work-groups of {needed}, and {self.device_facts.name} allows this kernel {most}"
+                    raise Unimplemented(str(problem), {self.name: reason}) from None
+                target = target._replace(group=most)
+
+
+class Streaming(OnDevice):
+    """Whole rows in groups of 256 ("direct") or of 1024 ("wide"), or rows in pieces that are then merged ("split")."""
+
+    ops = frozenset(table.LOWERINGS)
+
+    def __init__(self, variant: str, facts: DeviceFacts, device: Device | None, group: int, splits: bool) -> None:
+        super().__init__(variant, facts, device, Gpu(facts, min(group, facts.max_group), splits))
+        self.is_wide = group > 256
+
+    def priced_as(self, problem: Problem) -> str:
+        return "opencl"
+
+    def unsupported(self, problem: Problem) -> str | None:
+        if (self.is_wide or self.target.splits) and not table.LOWERINGS[problem.op].has_rows(problem):
+            return "it only differs from opencl:direct for reductions, norms and matrix products"
+        if self.is_wide and self.target.group <= 256:
+            return f"{self.device_facts.name} has no work-groups above 256"
+        return super().unsupported(problem)
+
+    def plan(self, problem: Problem, target: Gpu) -> Planned:
+        lowered = table.lower(problem, target)
+        return lowered, arrange_all(lowered.launches, lowered.descs, target)
+
+
+class Tiled(OnDevice):
+    ops = frozenset({"matmul", "conv2d"})
+    revision = 2
+
+    def __init__(self, side: int, facts: DeviceFacts, device: Device | None) -> None:
+        super().__init__(f"tile{side}", facts, device, Gpu(facts, 256, splits=False))
+        self.side = side
+
+    def unsupported(self, problem: Problem) -> str | None:
+        if reason := products.unsupported_by_tiles(problem) or super().unsupported(problem):
+            return reason
+        facts, types = self.device_facts, products.types_of(problem)
+        tile = matrix.tile_shape(self.side, types.accumulator)
+        if tile.group > facts.max_group:
+            return f"it needs work-groups of {tile.group}, and {facts.name} allows {facts.max_group}"
+        # Two buffers for each factor.
+        if (needed := 4 * tile.step * (tile.side + 4) * types.factor.itemsize) > facts.local_bytes:
+            return f"it needs {needed:,} bytes of local memory, and {facts.name} has {facts.local_bytes:,}"
+        if tile.item > 4 and types.accumulator == F64:
+            return "its sums would not fit the registers in float64"
+        return None
+
+    def plan(self, problem: Problem, target: Gpu) -> Planned:
+        return matrix.tiled(problem, matrix.tile_shape(self.side, products.types_of(problem).accumulator), target)

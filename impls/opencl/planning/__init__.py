@@ -1,0 +1,1 @@
+"""Work-groups, vector widths and terms. These are pure functions, and load no driver."""

@@ -1,0 +1,129 @@
+"""Matrix products and convolutions on the tile of tile.cl."""
+
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from dispatch.core import dtypes
+from dispatch.core.problem import Problem
+from dispatch.impls.ir.expr import Expr
+from dispatch.impls.ir.program import Program
+from dispatch.impls.lowering import products
+from dispatch.impls.lowering.elementwise import packed_in_order
+from dispatch.impls.lowering.epilogue import OpProgram
+from dispatch.impls.lowering.lowered import Launch, Lowered, Signature, memoised
+from dispatch.impls.lowering.products import Sides
+from dispatch.impls.lowering.views import Axis, Nest, nests, volume
+from dispatch.impls.opencl.planning.arrange import BUSY_ITEMS, Arrangement, Arranger, Factor, Gpu, Tile, arrange_all
+
+#: For each side of a tile: the side of a work-item's part, and the steps of the inner index between barriers.
+SHAPES = {128: (8, 8), 64: (4, 16), 32: (4, 16)}
+#: The longest sum that one work-item takes, in steps of `products.TERMS_PER_ACCUMULATOR`. Beyond it pieces are merged.
+MOST_TERMS = 1 << 13
+
+POSITIONS = ("row", "column", "height", "width")
+
+
+@memoised
+def _program(signature: Signature, padded: bool, partial: bool) -> Program:
+    """The epilogue, and the slots that the tile itself reads."""
+    program = OpProgram(signature)
+    product = Expr("product", (), program.accumulator)
+    if partial:
+        program.store("partial", product)
+    else:
+        program.lead_with_result()
+        products.with_bias(program, product)
+    for index in range(2):
+        program.slot(index, signature.dtypes[index], "gather")
+    for name in POSITIONS if padded else ():
+        program.slot(name, dtypes.I32, "index")
+    return program
+
+
+def _weights_like_image(lowered: Lowered, space: products.Contraction) -> None:
+    """Both factors are fetched in vectors only if the channels are innermost in both."""
+    weight, image = lowered.problem.operands[1], space.views[0]
+    if image.strides[5] == 1 and space.views[1].strides[5] not in (0, 1):
+        copy = packed_in_order(lowered, 1, weight.dtype, (0, 2, 3, 1))
+        space.views[1] = copy.split(0, space.shape[2]).placed((1, 2, 5, 6, 7), 8)
+
+
+class TileShape(NamedTuple):
+    side: int
+    item: int
+    step: int
+
+    @property
+    def group(self) -> int:
+        return (self.side // self.item) ** 2
+
+
+def tile_shape(side: int, accumulator: np.dtype) -> TileShape:
+    item, step = SHAPES[side]
+    return TileShape(side, item, step if accumulator == dtypes.F32 else 8)
+
+
+def _piece(tile: TileShape, sides: Sides, units: int) -> int:
+    """With too few tiles to fill the device, several groups share each, if each still gets a few steps."""
+    tiles = -(-volume(sides.rows) // tile.side) * -(-volume(sides.columns) // tile.side) * volume(sides.batch)
+    wanted, inner = units * BUSY_ITEMS // (2 * tile.group * tiles * (tile.item // 4)), volume(sides.inner)
+    pieces = max(min(wanted, inner // (8 * tile.step)), -(-inner // MOST_TERMS), 1)
+    return -(-inner // (pieces * tile.step)) * tile.step
+
+
+def tiled(problem: Problem, tile: TileShape, target: Gpu) -> tuple[Lowered, list[Arrangement]]:
+    """The launches before the tile, the tile, and those after it."""
+    lowered = Lowered(problem, target)
+    shape, reduced, views = space = products.contraction(lowered)
+    if problem.op == "conv2d":
+        _weights_like_image(lowered, space)
+    before = len(lowered.launches)
+
+    def sorted_for(program: Program) -> tuple[Nest, Sides, int]:
+        """Also gives the slot of the first factor."""
+        chosen = [replace(views[name], strides=views[name].strides[: len(shape)]) for name in program.names]
+        (nest,), first = nests(shape, reduced, chosen), program.names.index(0)
+        sides = products.sides_of(nest, first)
+        return Nest(nest.offsets, nest.kept, sides.inner), sides, first
+
+    program = _program(lowered.signature, space.padded, False)
+    nest, sides, first = sorted_for(program)
+    piece, piece_strides = _piece(tile, sides, target.facts.units), (0,) * len(program.slots)
+    if piece < nest.length:
+        pieces = (*(1 if axis in reduced else size for axis, size in enumerate(shape)), -(-nest.length // piece))
+        order = [len(shape), *views["result"].order]
+        views["partial"] = lowered.scratch(pieces, products.types_of(problem).accumulator, order)
+        products.merge(lowered, pieces, views)
+        program = _program(lowered.signature, space.padded, True)
+        nest, sides, first = sorted_for(program)
+        piece_strides = (views["partial"].strides[-1], *[0] * (len(program.slots) - 1))
+    launch = Launch(program, tuple(views[name].buffer for name in program.names), nest, piece, piece_strides)
+    arrangements = arrange_all(lowered.launches[:before], lowered.descs, target)
+    arrangements.append(_arranged(Arranger(launch, lowered.descs, target), tile, sides, first))
+    return lowered, arrangements + arrange_all(lowered.launches[before:], lowered.descs, target)
+
+
+def _arranged(arranger: Arranger, tile: TileShape, sides: Sides, first: int) -> Arrangement:
+    launch, inner = arranger.launch, arranger.reduced
+    factors = [(first + n, side[::-1] or [arranger.unit]) for n, side in enumerate((sides.rows, sides.columns))]
+    # The tile's columns are the side along which the result is contiguous, whichever factor that belongs to.
+    (a, rows), (b, columns) = sorted(factors, key=lambda factor: -(abs(factor[1][0].strides[0]) or 1 << 62))
+
+    def factor(slot: int, across: Axis) -> Factor:
+        along = inner[0].strides[slot] == 1 or across.strides[slot] != 1
+        axis, guarded = inner[0] if along else across, slot == first and len(launch.buffers) > first + 2
+        crosses_border = guarded and any(axis.strides[first + 2 :])
+        in_fours = tile.side * tile.step >= 4 * tile.group and arranger.is_dense(slot, axis, 4) and not crosses_border
+        return Factor(slot, along, 4 if in_fours else 1, guarded)
+
+    lanes = 4 if arranger.is_dense(0, columns[0], 4) else 1
+    _, lane_strides, modes = arranger.vectorised(columns, lanes)
+    kept = [*columns, *rows, *(sides.batch[::-1] or [arranger.unit])]
+    arranger.group = tile.group
+    macros = Tile(*tile, len(columns), len(rows), factor(a, rows[0]), factor(b, columns[0]))
+    blocks, tiles = (-(-volume(side) // tile.side) for side in (columns, rows))
+    variant = replace(arranger.variant("tile", lanes, 1, modes, len(kept)), tile=macros)
+    groups = blocks * tiles * volume(sides.batch)
+    return Arrangement(launch, variant, groups, kept, inner, lane_strides, launch.piece, 1, blocks, tiles)

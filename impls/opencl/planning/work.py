@@ -1,0 +1,90 @@
+"""The terms of launches on a device."""
+
+import math
+from collections.abc import Iterable
+
+from dispatch.core.device import DeviceFacts
+from dispatch.core.dtypes import F64
+from dispatch.core.implementation import Terms
+from dispatch.impls.lowering.views import volume
+from dispatch.impls.opencl.planning import arrange
+from dispatch.impls.opencl.planning.arrange import BUSY_ITEMS, DEPTH, NUMBER, Arrangement, Tile
+
+#: The unit in which a GPU reads memory.
+SECTOR_BYTES = 32
+#: The order of a GPU's last cache. OpenCL does not report it.
+CACHE_BYTES = 32 << 20
+
+
+def launch_terms(arranged: Arrangement, facts: DeviceFacts) -> dict[str, float]:
+    program, variant = arranged.launch.program, arranged.variant
+    vectors = volume(arranged.kept) * volume(arranged.reduced)
+    elements = vectors * variant.lanes
+    axes = (*arranged.kept, *arranged.reduced)
+    passes = len(program.stages) + program.stores_elements
+    nbytes = wasted = accesses = 0.0
+    for n, slot in enumerate(program.slots):
+        if slot.use != "index" and variant.modes[n] != NUMBER:
+            size, stride = slot.dtype.itemsize, abs(arranged.lane_strides[n])
+            own = math.prod([axis.size for axis in axes if axis.strides[n]]) * (variant.lanes if stride else 1)
+            nbytes += own * size
+            accesses += own / (1 if variant.modes[n] == arrange.STRIDED else variant.lanes)
+            if variant.skeleton != "transpose" and stride > 1:
+                wasted += own * (min(stride * size, SECTOR_BYTES) - size)
+    lead = elements * program.itemsizes[0]
+    # Units take groups whole, so the busiest one has its share rounded up; with few groups the rest of a GPU idles.
+    per_unit = -(-arranged.groups // facts.units)
+    waves = -(-per_unit * variant.group // BUSY_ITEMS)
+    terms = {
+        "launches": 1,
+        "bytes": nbytes,
+        "bytes beyond the cache": max(nbytes - CACHE_BYTES, 0),
+        "wasted bytes": wasted,
+        "bytes of the busiest unit": nbytes * per_unit / arranged.groups,
+        "accesses of the busiest unit": accesses * per_unit / arranged.groups,
+        "operations of the busiest unit": elements * program.operations[0] * per_unit / arranged.groups,
+    }
+    if variant.skeleton != "fold":
+        # Stored models have this name for a transpose's waves.
+        return terms | {"map waves" if variant.skeleton == "map" else "turn waves": waves}
+    inner = (arranged.kept if variant.columns else arranged.reduced)[0].size
+    together = min(inner, variant.group // arranged.team if variant.columns else arranged.team)
+    stretch = together * variant.lanes * program.itemsizes[0]
+    trips = -(-arranged.piece // (arranged.team * DEPTH))
+    rounds = len(program.stages) * (1 + (arranged.team.bit_length() + 1) // 3)
+    return terms | {
+        "bytes read again": 0 if variant.held else lead * (passes - 1),
+        "bytes in short stretches": lead
+        * (passes if not variant.held else 1)
+        * max(0, 1 - stretch / (4 * SECTOR_BYTES)),
+        "trips in turn": waves * trips * (1 if variant.held else passes),
+        "barriers in turn": waves * rounds,
+        "folded lanes of the busiest unit": per_unit
+        * variant.group
+        * rounds
+        * (variant.lanes if variant.columns else 1),
+    }
+
+
+def tile_terms(arranged: Arrangement, tile: Tile, facts: DeviceFacts) -> Terms:
+    per_unit = -(-arranged.groups * arranged.launch.pieces // facts.units)
+    steps, program = arranged.piece // tile.step, arranged.launch.program
+    fetches = sum(tile.side * tile.step // factor.width for factor in (tile.a, tile.b))
+    return {
+        "launches": 1,
+        f"{'float64 ' * (F64 in program.dtypes)}steps of the busiest unit": per_unit * steps,
+        "fetches of the busiest unit": per_unit * steps * fetches,
+        "steps in turn": -(-per_unit * arranged.variant.group * (tile.item // 4) // BUSY_ITEMS) * steps,
+        "stores of the busiest unit": per_unit * tile.side**2 / arranged.variant.lanes,
+        "operations of the busiest unit": per_unit * tile.side**2 * sum(program.operations),
+    }
+
+
+def summed_terms(arrangements: Iterable[Arrangement], facts: DeviceFacts) -> Terms:
+    total: dict[str, float] = {"calls": 1}
+    for arranged in arrangements:
+        tile = arranged.variant.tile
+        terms = tile_terms(arranged, tile, facts) if tile else launch_terms(arranged, facts)
+        for name, amount in terms.items():
+            total[name] = total.get(name, 0) + amount
+    return total

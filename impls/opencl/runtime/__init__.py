@@ -1,0 +1,1 @@
+"""Drivers, devices, memory and built kernels."""

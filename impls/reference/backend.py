@@ -1,0 +1,95 @@
+"""The reference as a back end: it runs a problem's steps one by one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dispatch.core import arrays, dtypes
+from dispatch.core.backend import Backend
+from dispatch.core.implementation import BaseImplementation, Floor, Implementation, Kernel, Terms
+from dispatch.core.op import OPS
+from dispatch.core.problem import Problem
+from dispatch.core.step import STORE, Step
+from dispatch.impls.reference import elementwise, linear, movement, norms, reductions
+
+FUNCTIONS = elementwise.FUNCTIONS | norms.FUNCTIONS | reductions.FUNCTIONS | movement.FUNCTIONS | linear.FUNCTIONS
+
+
+def _wide(dtype: np.dtype) -> np.dtype:
+    return dtypes.F64 if dtypes.is_float(dtype) and dtype.itemsize < 8 else dtype
+
+
+def _run_step(step: Step, operands: list[np.ndarray], earlier: list[np.ndarray]) -> np.ndarray:
+    op = OPS[step.op]
+    dtype = _wide(step.compute) if not step.exact else step.compute if not earlier or op.rounds else step.accumulator
+    args: dict[str, Any] = {}
+    for name, index in step.args:
+        value, role = operands[index] if index >= 0 else earlier[index], op.role(name)
+        # NumPy compares integers of any two types exactly.
+        as_it_is = role.own_dtype is not None or role.is_output or dtype == dtypes.WHOLE
+        args[name] = value if as_it_is else value.astype(dtype, copy=False)
+    store = args.pop(STORE, None)
+    if op.takes_list:
+        args = {op.operands[0]: list(args.values())}
+    result = np.asarray(FUNCTIONS[step.op](**args, **dict(step.attrs)))
+    if not (dtypes.is_float(step.dtype) and dtypes.is_float(result.dtype)):
+        result = result.astype(_wide(step.dtype))
+    if store is not None:
+        store[...] = result
+    return result
+
+
+class Reference(Implementation):
+    name = "reference:numpy"
+    revision = 2
+    ops = frozenset(FUNCTIONS)
+    layouts = None
+    post_ops = None
+    in_place = takes_graphs = True
+
+    def terms(self, problem: Problem) -> Terms:
+        elements = max([desc.size for desc in (*problem.operands, problem.result)])
+        step, operations = problem.steps[0], OPS[problem.op].operations
+        family = step.family
+        return {
+            "calls": 1,
+            f"{family} calls": family not in ("elementwise", "movement"),
+            "post-ops": len(problem.post),
+            f"{family} elements": elements,
+            "elements widened": 0 if problem.steps[0].exact else elements,
+            "post-op elements": problem.result.size * len(problem.post),
+            f"{family} products": operations(step, problem.operands, problem.result) if operations else 0,
+        }
+
+    def floors(self) -> Sequence[Floor]:
+        return [Floor(self.name, {"calls": 1})]
+
+    def build(self, problem: Problem) -> Kernel:
+        written = {index: _wide(step.dtype) for step in problem.steps for index in step.writes}
+        reach = max([1, *(-index for step in problem.steps for _, index in step.args)])
+
+        def kernel(*tensors: np.ndarray) -> None:
+            operands = [arrays.unpack(data, desc) for data, desc in zip(tensors, problem.operands, strict=False)]
+            for index, dtype in written.items():
+                operands[index] = np.empty(problem.operands[index].shape, dtype)
+            values: list[np.ndarray] = []
+            with np.errstate(all="ignore"):
+                for step in problem.steps:
+                    values.append(_run_step(step, operands, values))
+                    if len(values) > reach:
+                        values[-1 - reach] = values[-1]  # No later step takes that one, so its memory can go.
+                # The result may be a view of an operand that one of the other outputs is about to overwrite.
+                result = values[-1].copy() if written else values[-1]
+                for index in written:
+                    arrays.pack(operands[index], tensors[index], problem.operands[index])
+                arrays.pack(result, tensors[-1], problem.result)
+
+        return kernel
+
+
+class ReferenceBackend(Backend):
+    name = "reference"
+
+    def on_host(self, threads: int) -> Sequence[BaseImplementation]:
+        return [Reference()]
