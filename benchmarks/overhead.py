@@ -1,20 +1,23 @@
 """Fixed costs, memory and scaling: python -m benchmarks.overhead [--gpu]"""
 
 import argparse
+import itertools
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-import timeit
 import tracemalloc
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 import dispatch as dp
+from dispatch.core.implementation import loaded_kernels
+from dispatch.heuristics.tuning import measuring, workloads
 
 OURS = "import numpy, dispatch; x = numpy.ones((2, 64, 8, 8), 'f4'); START; dispatch.group_norm(x, 32, post='silu')"
 COMPILED = (
@@ -23,9 +26,12 @@ COMPILED = (
 )
 
 
-def per_call(call: Callable[[], Any], count: int = 10_000) -> float:
-    call()
-    return min(timeit.repeat(call, dp.synchronize, number=count, repeat=7)) / count
+def per_call(
+    calls: dict[str, Callable[[], Any]], count: int, wait: Callable[[], Any] = dp.synchronize
+) -> dict[str, float]:
+    """The least of several bursts of each call. They take turns, so that a disturbance falls on all alike."""
+    rounds = [{name: measuring.burst(call, count, wait) for name, call in calls.items()} for _ in range(15)]
+    return {name: min(times[name] for times in rounds[1:]) for name in calls}
 
 
 def in_new_process(code: str, **variables: str) -> tuple[float, float]:
@@ -36,12 +42,38 @@ def in_new_process(code: str, **variables: str) -> tuple[float, float]:
     return float(done.stdout), time.perf_counter() - start
 
 
-def new_shapes(function: Callable[[np.ndarray], Any]) -> float:
-    arrays = [np.ones((rows, 64), np.float32) for rows in range(9, 109)]
-    for array in arrays:
-        function(array)
-    dp.cache_clear()
-    return statistics.median(timeit.timeit(lambda array=array: function(array), number=1) for array in arrays)
+def new_shapes(place: str) -> None:
+    """Each op runs on some sizes to compile its kernels, and is then timed on others: a first call less a second."""
+
+    def given(*shape: int) -> Any:
+        return dp.to_device(np.random.default_rng(0).standard_normal(shape, np.float32), place)
+
+    each, weight = given(64), dp.constant(given(64, 64))
+    bias, filters = given(16), dp.constant(given(16, 16, 3, 3))
+    calls: dict[str, Callable[[int], Callable[[], Any]]] = {
+        "relu": lambda n: partial(dp.relu, given(n, 64)),
+        "layer_norm": lambda n: partial(dp.layer_norm, given(n, 64), each, each),
+        "matmul": lambda n: partial(dp.matmul, given(n, 64), weight, each, post="gelu"),
+        "conv2d": lambda n: partial(dp.conv2d, given(1, n, 12, 16).transpose(0, 3, 1, 2), filters, bias, padding=1),
+    }
+    for name, make in calls.items():
+        for size in range(9, 300, 3):
+            make(size)()
+        unseen = [make(size) for size in range(10, 300, 3)]
+        extra = statistics.median(measuring.burst(call, 1) - measuring.burst(call, 1) for call in unseen)
+        print(f"{name} on a new shape: {1e6 * extra:.0f} us beyond the call")
+
+
+def compile_times() -> None:
+    """To be run with an empty cache. The first problem also loads numba, and is left out."""
+    seconds = []
+    for problem in itertools.islice(workloads.drawn(2027), 70):
+        descriptor, known = dp.describe(problem, impl="numba"), len(loaded_kernels)
+        taken = measuring.burst(descriptor.create, 1)
+        new = len(loaded_kernels) - known
+        seconds += [taken / new for _ in range(new * bool(known))]
+    median, worst = statistics.median(seconds), max(seconds)
+    print(f"compiling one of {len(seconds)} kernels: median {median:.3f} s, longest {worst:.2f} s")
 
 
 def on_host() -> None:
@@ -55,15 +87,20 @@ def on_host() -> None:
         tensors = [arg for arg in args if isinstance(arg, np.ndarray)]
         theirs = [torch.from_numpy(arg) if isinstance(arg, np.ndarray) else arg for arg in args]
         function, primitive, peer = getattr(dp, op), dp.describe(op, *args).create(), peers[op]
-        calls = ((function, args), (primitive, tensors), (peer, theirs))
-        direct, built, reference = (per_call(lambda f=f, given=given: f(*given)) for f, given in calls)
+        calls = {
+            "ours": partial(function, *args),
+            "built": partial(primitive, *tensors),
+            "peer": partial(peer, *theirs),
+        }
+        direct, built, reference = per_call(calls, 10_000).values()
         print(
             f"{op} on 64 elements, over PyTorch's time: "
             f"{direct / reference:.2f} by function, {built / reference:.2f} by primitive"
         )
-    tiny = per_call(lambda: dp.relu(x))
-    for name, function in {"relu": dp.relu, "layer_norm": lambda rows: dp.layer_norm(rows, x)}.items():
-        print(f"{name} on a new shape, in cached tiny calls: {new_shapes(function) / tiny:.0f}")
+    new_shapes("cpu")
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-c", "from benchmarks.overhead import compile_times; compile_times()"]
+        subprocess.run(command, env=os.environ | {"DISPATCH_CACHE_DIR": folder}, check=True)
     with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
         cold = (
             in_new_process(OURS, DISPATCH_CACHE_DIR=ours)[0]
@@ -80,7 +117,7 @@ def on_host() -> None:
         seconds = []
         for batch in (8, 80):
             x = dp.reorder(np.resize(random.standard_normal(1_000_003, np.float32), (batch, 128, 128, 128)), layout)
-            seconds.append(per_call(lambda x=x: dp.group_norm(x, 32, post="silu", out=x), 1))
+            seconds += per_call({layout: partial(dp.group_norm, x, 32, post="silu", out=x)}, 1).values()
         dp.cache_clear()
         tracemalloc.start()
         dp.group_norm(x, 32, post="silu", out=x)
@@ -93,20 +130,24 @@ def on_host() -> None:
 
 
 def on_device() -> None:
-    x = dp.to_device(np.random.default_rng(0).standard_normal(64, np.float32))
-    for name, call in {
-        "relu": lambda: dp.relu(x),
-        "add": lambda: dp.add(x, x),
-        "layer_norm": lambda: dp.layer_norm(x, x, x),
+    import torch
+
+    values = np.random.default_rng(0).standard_normal(64, np.float32)
+    x, t, functional = dp.to_device(values), torch.from_numpy(values).cuda(), torch.nn.functional
+    for name, (ours, theirs) in {
+        "relu": (partial(dp.relu, x), partial(torch.relu, t)),
+        "add": (partial(dp.add, x, x), partial(torch.add, t, t)),
+        "layer_norm": (partial(dp.layer_norm, x, x, x), partial(functional.layer_norm, t, (64,), t, t)),
     }.items():
-        print(f"host time of {name}: {1e6 * per_call(call, 500):.1f} us")
+        # The wait for the last kernel is a few thousandths of a burst.
+        times = per_call({"ours": ours, "peer": theirs}, 500, lambda: (dp.synchronize(), torch.cuda.synchronize()))
+        print(f"host time of {name}: {1e6 * times['ours']:.2f} us, {times['ours'] / times['peer']:.2f} of PyTorch's")
+    new_shapes(x.device)
     for megabytes in (16, 64, 512):
         array = np.resize(np.random.default_rng(0).standard_normal(1_000_003, np.float32), megabytes << 18)
         tensor = dp.to_device(array)
-        up, down = (
-            array.nbytes / per_call(call, 2) / 1e9
-            for call in (lambda a=array: dp.to_device(a), lambda t=tensor: np.asarray(t))
-        )
+        calls = {"up": partial(dp.to_device, array), "down": partial(np.asarray, tensor)}
+        up, down = (array.nbytes / seconds / 1e9 for seconds in per_call(calls, 2).values())
         print(f"{megabytes} MiB: {up:.0f} GB/s to the device, {down:.0f} GB/s back")
 
 

@@ -1,11 +1,9 @@
 """One contender's process: it checks and times its share of a suite's rows."""
 
 import ctypes
-import itertools
 import math
 import statistics
 import sys
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -16,6 +14,8 @@ import numpy as np
 
 import dispatch as dp
 from dispatch.eager import text
+from dispatch.heuristics.tuning import measuring
+from dispatch.tensor import devices
 from dispatch.testing import comparing, filling
 
 OURS = "dispatch"
@@ -73,11 +73,7 @@ class Contender:
         return [partial(function, *[tensor.clone() if n else tensor for tensor in inputs]) for n in sets]
 
     def burst(self, calls: Sequence[Callable[[], Any]], count: int) -> float:
-        start = time.perf_counter()
-        for call in itertools.islice(itertools.cycle(calls), count):
-            call()
-        self.synchronize()
-        return (time.perf_counter() - start) / count
+        return measuring.burst(calls, count, self.synchronize)
 
     def seconds(self, calls: Sequence[Callable[[], Any]], fastest: float) -> float:
         first = self.burst(calls, len(calls))
@@ -91,7 +87,7 @@ class Contender:
             from benchmarks import peer_torch
 
             return peer_torch.graph_seconds(calls)
-        readings = [dp.devices.find().timed(call)[1] for call in calls * max(1, 16 // len(calls))]
+        readings = [devices.find().timed(call)[1] for call in calls * max(1, 16 // len(calls))]
         return statistics.median(reading(True) or 0 for reading in readings)
 
 

@@ -29,6 +29,8 @@ def integer(value: Any, where: str) -> int:
 
 def integers(value: Any, where: str) -> Shape:
     """One integer or a sequence of them, as a tuple."""
+    if type(value) is int:
+        return (value,)
     items = value.tolist() if isinstance(value, np.ndarray) else value
     return tuple([integer(item, where) for item in (items if isinstance(items, tuple | list | range) else (items,))])
 
@@ -151,12 +153,14 @@ class TensorDesc(_Fields):
     @property
     def nbytes(self) -> int:
         """The bytes that the elements take, pad lanes included."""
-        return prod(self.padded().shape) * self.dtype.itemsize
+        return prod(self.padded().shape if self.blocking else self.shape) * self.dtype.itemsize
 
     @property
     def order(self) -> list[int]:
         """The axes from outermost to innermost. Those whose stride says nothing keep their logical place."""
-        order = list(range(len(self.shape)))
+        order, strides = list(range(len(self.shape))), [*self.strides]
+        if sorted(strides, reverse=True) == strides and (not strides or strides[-1] >= 0):
+            return order
         telling = [axis for axis in order if self.shape[axis] > 1 and self.strides[axis]]
         if len(telling) > 1:
             for place, axis in zip(telling, sorted(telling, key=lambda a: -abs(self.strides[a])), strict=True):

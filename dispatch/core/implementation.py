@@ -55,6 +55,8 @@ class BaseImplementation(ABC):
     in_place: bool = False
     #: Whether those post-ops may take the value of any earlier step, and store their own.
     takes_graphs: bool = False
+    #: Whether all instances of its class take the same problems, so that the adapter asks only one of them.
+    shares_routes: bool = False
     #: Where the kernel's tensors live. None is the host.
     device: Device | None = None
     #: The facts of that device. An implementation that has only these can be priced, and no driver is loaded.
@@ -78,7 +80,7 @@ class BaseImplementation(ABC):
     def terms(self, problem: Problem) -> Terms:
         """Named amounts of work. The predicted time is their sum, each weighted by a fitted coefficient."""
 
-    def floors(self) -> Sequence[Floor]:
+    def floors(self, op: str) -> Sequence[Floor]:
         """A floor for each name that `priced_as` can give. One whose floor is above the best price is never planned."""
         return ()
 

@@ -87,8 +87,8 @@ class Pool:
     def take(self, nbytes: int) -> Any:
         """An object from `wrap`, with a block of at least `nbytes`."""
         with self._lock:
-            self._requests += 1
-            if self._requests % PERIOD:
+            self._requests = requests = self._requests + 1
+            if requests % PERIOD:
                 for asked, holder in self._recent:
                     if asked == nbytes and getrefcount(holder) == _UNUSED:
                         return holder

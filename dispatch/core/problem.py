@@ -66,8 +66,14 @@ class Problem:
     @property
     def outputs(self) -> tuple[int, ...]:
         """The indices in `tensors` of all that the kernel writes. The result is the last."""
-        return (*[index for step in self.steps for index in step.writes], len(self.operands))
+        outputs: tuple[int, ...] = ()
+        for step in self.steps:
+            outputs += step.writes
+        return (*outputs, len(self.operands))
 
     def lives_at(self, place: str) -> bool:
         """Whether all its tensors are on that device, or on the host."""
-        return all([desc.device == place or desc.scalar for desc in (*self.operands, self.result)])
+        for desc in self.operands:
+            if desc.device != place and not desc.scalar:
+                return False
+        return self.result.device == place

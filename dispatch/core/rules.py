@@ -50,6 +50,8 @@ class Arguments(Struct):
         given = self.attrs["axis"]
         if given is None:
             return tuple(range(rank))
+        if type(given) is int and -rank <= given < rank:
+            return (given % rank,)
         where = f"{self.op}: axis"
         axes = [checked_axis(axis, rank, where) for axis in integers(given, where)]
         if len(set(axes)) < len(axes):
@@ -166,6 +168,8 @@ class Range(Struct, frozen=True):
 
 def broadcast(first: Shape, second: Shape) -> Shape | None:
     if first == second or not second:
+        return first
+    if first[-len(second) :] == second:
         return first
     rank = max(len(first), len(second))
     pairs = list(zip((1,) * (rank - len(first)) + first, (1,) * (rank - len(second)) + second, strict=True))

@@ -17,8 +17,10 @@ from dispatch.selection.forcing import current_scope
 from dispatch.tensor import Tensor
 from dispatch.tensor.operands import checked_target, coerce
 
-_look_up = cache.primitives.get
+_primitives = cache.primitives
 _watchers = observers.active
+# Not the types themselves: NumPy holds `float` equal to float64.
+_NUMBERS = {float: "float", int: "int"}
 
 
 class Describing:
@@ -29,60 +31,63 @@ class Describing:
 
 
 def call(op: Op, operands: Sequence[Any], attrs: Sequence[Any], post: Any, dtype: Any, out: Any, impl: Any) -> Any:
-    key = [op.name, impl, dtype, current_scope()]
+    key = [op, impl, dtype, current_scope()]
     values: list[Any] = []
-    _scan(op, operands, attrs, key, values)
-    steps: Sequence[Request] = ()
-    if post is not None:
-        steps = bind_post(op, attrs, post)
-        for step in steps:
-            key.append(step[0].name)
-            _scan(*step, key, values)
+    # Every bytecode here shows in the time of a small call, so the op and its post-ops share one loop and no helper.
+    posts = () if post is None else bind_post(op, attrs, post)
+    own, given, others, done = op, operands, attrs, 0
+    while True:
+        for value in given:
+            kind = type(value)
+            if kind is ndarray:
+                key += (value.shape, value.strides, value.dtype)
+            elif kind is Tensor:
+                key.append(value.desc)
+            elif value is None or value is RESULT:
+                key.append(value)
+                continue
+            elif kind is float or kind is int:
+                key.append(_NUMBERS[kind])
+            else:
+                value = _unusual(own, given, value, key)
+            values.append(value)
+        if others:
+            for value in others:
+                key.append(value if type(value) is int or value is None or type(value) is str else _token(value))
+        if post is None or done == len(posts):
+            break
+        step, done = posts[done], done + 1
+        own, given, others = step.op, step.operands, step.attrs
+        key.append(own)
     target = out
     if out is not None:
         if type(out) is not ndarray:
             target = checked_target(out, f"{op.name}: out")
         key.append((target.shape, target.strides, target.dtype) if type(target) is ndarray else _token(target))
     try:
-        primitive = _look_up(tuple(key))
-    except TypeError:  # An argument has no hash: the miss path says what is wrong with it.
-        primitive = None
-    if primitive is None:
-        problem_of = [Request(op, operands, attrs), *steps]
-        if type(impl) is Describing:
-            problem = resolve(problem_of, dtype, target)
-            return Descriptor(problem, impl.impl, checked_numbers(problem, problem_of))
-        primitive = _miss(problem_of, dtype, target, impl, key, values)
-        result = primitive.observed(values, target)
+        primitive = _primitives[tuple(key)]
+    except (KeyError, TypeError):  # With an argument that has no hash, the miss path says what is wrong with it.
+        pass
     else:
         result = primitive.observed(values, target) if _watchers else primitive.run(values, target)
+        return result if out is None else out
+    requests = [Request(op, operands, attrs), *posts]
+    if type(impl) is Describing:
+        problem = resolve(requests, dtype, target)
+        return Descriptor(problem, impl.impl, checked_numbers(problem, requests))
+    result = _miss(requests, dtype, target, impl, key, values).observed(values, target)
     return result if out is None else out
 
 
-def _scan(op: Op, operands: Sequence[Any], attrs: Sequence[Any], key: list[Any], values: list[Any]) -> None:
-    """Add one step to the key, and the values of its operands to `values`."""
-    for value in operands:
-        kind = type(value)
-        if kind is ndarray:
-            key += (value.shape, value.strides, value.dtype)
-        elif kind is Tensor:
-            key.append(value.desc)
-        elif value is None or value is RESULT:
-            key.append(value)
-            continue
-        elif kind is float or kind is int:
-            key.append(kind.__name__)
-        elif kind is Bfloat16Array:
-            value = value.view(ndarray)
-            key += (value.shape, value.strides, value.dtype)
-        else:
-            place = [other is value for other in operands].index(True)
-            value = coerce(value, f"{op.name}: {op.operand_names(len(operands))[place]}")
-            key += (value.shape, value.strides, value.dtype) if type(value) is ndarray else (_token(value),)
-        values.append(value)
-    for value in attrs:
-        kind = type(value)
-        key.append(value if kind is int or value is None or kind is str else _token(value))
+def _unusual(op: Op, operands: Sequence[Any], value: Any, key: list[Any]) -> Any:
+    """Add an operand of another type to the key, and give it as an array, a tensor or a number."""
+    if type(value) is Bfloat16Array:
+        value = value.view(ndarray)
+    else:
+        place = [other is value for other in operands].index(True)
+        value = coerce(value, f"{op.name}: {op.operand_names(len(operands))[place]}")
+    key += (value.shape, value.strides, value.dtype) if type(value) is ndarray else (_token(value),)
+    return value
 
 
 def _token(value: Any) -> Any:

@@ -57,18 +57,19 @@ class Descriptor(BaseDescriptor):
 class Primitive:
     """A built implementation of one problem. Several threads may call it at once."""
 
+    _has_warned = False
+    _spare: tuple[Candidate, Run] | None = None
+
     def __init__(self, descriptor: Descriptor, values: Sequence[Any] = (), out: Any = None) -> None:
         """`values` and `out` are those of a call like the ones that `run` will get."""
         self.descriptor = descriptor
         self.problem = descriptor.problem
         self._failures: dict[str, str] = {}
-        self._has_warned = False
         self._with_infinity: dict[int, Primitive] = {}
-        self._spare: tuple[Candidate, Run] | None = None
+        #: The indices of the call's arrays that no description fits. `out` comes last.
         self._irregular = [
-            index for index, value in enumerate(values) if type(value) is ndarray and is_irregular(value)
+            n for n, value in enumerate((*values, out)) if type(value) is ndarray and is_irregular(value)
         ]
-        self._irregular_out = type(out) is ndarray and is_irregular(out)
         known = len(loaded_kernels)
         self.candidate, self._kernel = self._build_first(descriptor.ranking())
         descriptor.forget_all_but(self.candidate)
@@ -111,11 +112,11 @@ class Primitive:
     def _runner(self) -> Callable[[list[Any], Any], Any]:
         problem, result, kernel = self.problem, self.problem.result, self._kernel
         outputs = problem.outputs
-        actions = preparations(problem, [index for index in self._irregular if index not in outputs])
+        actions = preparations(problem, self._irregular and [n for n in self._irregular if n not in outputs])
         allocate: Any = transfers.result_allocator(result, Tensor) if not problem.given_out or result.dense else None
         # Nothing can overlap a new result.
         is_simple = allocate is not None and len(outputs) == 1 and not (result.device == HOST and result.blocking)
-        irregular = self._irregular_out or any([index in outputs for index in self._irregular])
+        irregular = not set(outputs).isdisjoint(self._irregular)
 
         def run(values: list[Any], out: Any) -> Any:
             if actions:

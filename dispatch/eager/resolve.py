@@ -1,19 +1,20 @@
 """From the arguments of a call to a validated problem."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from dispatch.core import dtypes
 from dispatch.core.desc import HOST, Shape, TensorDesc, contiguous
 from dispatch.core.names import unknown
 from dispatch.core.op import OPS, Op
 from dispatch.core.problem import Problem
-from dispatch.core.rules import OUTPUT, Arguments, Outcome, broadcast, check_target
+from dispatch.core.rules import Arguments, Outcome, broadcast, check_target
 from dispatch.core.step import PREVIOUS, Step
 from dispatch.selection.forcing import current_precision
-from dispatch.tensor.operands import coerce, desc_of
+from dispatch.tensor.operands import coerce, desc_of, scalar_desc, usual_desc
 
 MAX_POST_OPS = 32
 
@@ -31,7 +32,7 @@ class _Result:
 RESULT = _Result()
 
 
-class Request(NamedTuple):
+class Request(Struct):
     """One step as the caller gave it, with every argument in its place."""
 
     op: Op
@@ -110,7 +111,7 @@ def resolve(requests: Sequence[Request], dtype: Any, out: Any) -> Problem:
         _check_indices_fit(f"{name}: dtype", outcome.largest, outcome.dtype)
         if target is not None and len(steps) == 1:
             _check_indices_fit(f"{name}: out", outcome.largest, target.dtype)
-    devices = {desc.device for desc in (*operands, target) if desc is not None} - {HOST}
+    devices = {desc.device for desc in (operands if target is None else (*operands, target)) if desc.device != HOST}
     if len(devices) > 1:
         raise ValueError(f"{name}: the operands are on different devices, {' and '.join(sorted(devices))}")
     if target is None:
@@ -132,39 +133,39 @@ def _resolve_step(
     label: str, request: Request, dtype: np.dtype | None, so_far: TensorDesc | None, operands: list[TensorDesc]
 ) -> tuple[Step, Outcome]:
     """Apply the op's rule, and add the step's operands to `operands`."""
-    op = request.op
+    op, given = request.op, request.operands
     tensors: dict[str, TensorDesc] = {}
     args, previous = [], None
-    for name, value in zip(op.operand_names(len(request.operands)), request.operands, strict=True):
-        if value is RESULT:
+    for name, value in zip(op.operand_names(len(given)), given, strict=True):
+        if value is None:
+            if op.defaults.get(name, 0) is not None:
+                raise TypeError(f"{label}: {name} must be a tensor or a number, got None")
+        elif value is RESULT:
             if so_far is None:
                 raise TypeError(f"{label}: {name} is dispatch.RESULT, which only a post-op can take")
             tensors[name], previous = so_far, previous or name
             args.append((name, PREVIOUS))
-        elif value is not None:
-            where = f"{label}: {name}"
-            tensors[name] = desc_of(coerce(value, where), where)
+        else:
+            desc = tensors[name] = usual_desc(value) or desc_of(coerce(value, f"{label}: {name}"), f"{label}: {name}")
             args.append((name, len(operands)))
-            operands.append(tensors[name])
-        elif op.defaults.get(name, 0) is not None:
-            raise TypeError(f"{label}: {name} must be a tensor or a number, got None")
+            operands.append(desc)
     if so_far is not None and previous is None:
         raise TypeError(f"{label}: dispatch.RESULT must stand for one of {', '.join(op.operands)}")
+    writes: tuple[int, ...] = ()
     for name, role in op.roles.items():
-        if role.is_number and name in tensors and tensors[name].shape:
-            raise TypeError(f"{label}: {name} must be a number, got a tensor of shape {tensors[name].shape}")
-    attrs = dict(zip(op.attrs, request.attrs, strict=True))
+        if name in tensors:
+            if role.is_number and tensors[name].shape:
+                raise TypeError(f"{label}: {name} must be a number, got a tensor of shape {tensors[name].shape}")
+            writes += (dict(args)[name],) if role.is_output else ()
+    attrs = dict(zip(op.attrs, request.attrs, strict=True)) if op.attrs else {}
     outcome = op.rule(Arguments(label, tensors, attrs, dtype, previous, op.roles))
-    writes = []
     for name, index in args:
-        if index >= 0 and operands[index].scalar:
-            kind = op.role(name).own_dtype
-            kind = kind if kind is not None else outcome.compute if outcome.exact else dtypes.carrier(outcome.compute)
-            operands[index] = operands[index]._replace(dtype=kind)
-        elif op.roles.get(name) is OUTPUT:
-            writes.append(index)
-    own = outcome.attrs, outcome.compute, outcome.dtype, outcome.exact
-    return Step(op.name, op.family, tuple(args), *own, tuple(writes)), outcome
+        if index >= 0 and (kind := operands[index].scalar):
+            if (own := op.role(name).own_dtype) is None:
+                own = outcome.compute if outcome.exact else dtypes.carrier(outcome.compute)
+            operands[index] = scalar_desc(kind, own)
+    step = Step(op.name, op.family, tuple(args), outcome.attrs, outcome.compute, outcome.dtype, outcome.exact, writes)
+    return step, outcome
 
 
 def _checked_out(name: str, steps: Sequence[Step], shape: Shape, out: Any) -> TensorDesc:

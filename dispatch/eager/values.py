@@ -36,8 +36,10 @@ class ComparedBeyondRange(ScalarOutOfRange):
     """An integer does not fit the type of a comparison, which still has an answer."""
 
 
-def _scalar_converter(op: str, name: str, dtype: np.dtype, allowed: Range | None) -> Callable[[Any], ndarray]:
+def _scalar_converter(problem: Problem, index: int) -> Callable[[Any], ndarray]:
     last: tuple[Any, Any] = (None, None)
+    (op, name), dtype = problem.name_of(index), problem.operands[index].dtype
+    allowed = _ranges(problem).get(index) if OPS[op].ranges else None
     is_integer = dtype.kind in "iu"
     limits = np.iinfo(dtype) if is_integer and OPS[op].role(name).saturates else None
     error = ComparedBeyondRange if is_integer and OPS[op].compares else ScalarOutOfRange
@@ -73,7 +75,7 @@ def preparations(problem: Problem, irregular: Sequence[int]) -> list[tuple[int, 
     actions: list[tuple[int, Callable[[Any], Any]]] = []
     for index, desc in enumerate(problem.operands):
         if desc.scalar:
-            actions.append((index, _scalar_converter(*problem.name_of(index), desc.dtype, _ranges(problem).get(index))))
+            actions.append((index, _scalar_converter(problem, index)))
         elif desc.device == HOST and (desc.blocking or desc.constant):
             actions.append((index, storage))
     return actions + [(index, regular) for index in irregular]

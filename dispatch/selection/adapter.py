@@ -223,6 +223,7 @@ def _checks(impl: BaseImplementation, problem: Problem, tensors: Sequence[int]) 
     return [
         (impl.check(desc, allowed), [tensors[index]])
         for step in problem.steps
+        if OPS[step.op].ranges
         for index, allowed in ranges_of(step, problem.operands)
         if index >= 0 and (desc := problem.operands[index]).device == HOST and not desc.scalar
     ]

@@ -25,6 +25,8 @@ from dispatch.tensor import devices, transfers
 
 #: The place of an implementation that is priced for a device which is not open.
 _UNOPENED = "unopened"
+#: Of candidates with the same price the first wins, and those on a device come last.
+_AFTER_THE_HOSTS = 1 << 30
 
 
 @dataclass(slots=True)
@@ -60,7 +62,10 @@ class Candidate:
 def _consider(impl: BaseImplementation, problem: Problem, pricer: Pricer, facts: DeviceFacts | None) -> Candidate:
     """`facts` are those of the device that the implementation or the operands are on."""
     place = impl.device.name if impl.device else _UNOPENED if impl.device_facts else HOST
-    route = adapter.find_route(impl, problem, place)
+    # Variants that differ only in their threads share a route, and with it all that they work out about its problem.
+    key = type(impl), place, impl.shares_routes or impl.name
+    if (route := problem.memo.get(key)) is None:
+        route = problem.memo[key] = adapter.find_route(impl, problem, place)
     if isinstance(route, str):
         return Candidate(impl, reason=route)
     own = route.problem
@@ -119,28 +124,32 @@ def _seconds(candidate: Candidate) -> float:
     return math.inf if candidate.seconds is None else candidate.seconds
 
 
-#: An implementation's place among those on the host, itself, and the seconds of its floors for a call and an operation.
-Entrant = tuple[int, BaseImplementation, Sequence[tuple[float, float]]]
-
-
-def _entrants(impls: Sequence[BaseImplementation], pricer: Pricer, with_ties: bool) -> list[Entrant]:
-    return [
-        (
-            place,
-            impl,
-            [pricer.floor(f, impl.revision) for f in impl.floors() if with_ties or not f.only_ties] or [(0, 0)],
-        )
-        for place, impl in enumerate(impls)
-    ]
+#: The seconds of an implementation's floor for a call, its place among those on the host, itself, and the seconds of
+#: its floor for each operation.
+Entrant = tuple[float, int, Any, float]
 
 
 @lru_cache(maxsize=512)
-def _free_entrants(op: str, pricer: Pricer) -> list[Entrant]:
-    """Where nothing is forced or ruled out."""
-    return _entrants(registry.on_host_for(op, pricer.threads), pricer, with_ties=False)
+def _entrants(op: str, pricer: Pricer, policy: forcing.Policy) -> list[Entrant]:
+    entrants = []
+    for place, impl in enumerate(_listed_on_host(op, pricer.threads, policy)):
+        if policy.wants(impl.name):
+            floors = [own for own in impl.floors(op) if policy is not forcing.FREE or not own.only_ties]
+            fixed, each = zip(*[pricer.floor(own, impl.revision) for own in floors] or [(0.0, 0.0)], strict=True)
+            entrants.append((min(fixed), place, impl, min(each)))
+    return sorted(entrants)
 
 
-changes.listeners.append(_free_entrants.cache_clear)
+changes.listeners.append(_entrants.cache_clear)
+
+
+def _is_listed(impl: BaseImplementation, op: str, policy: forcing.Policy) -> bool:
+    """One that is forced by name is listed even if it lacks the op, so that it can say so."""
+    return op in impl.ops or bool(policy.forced and impl.name in policy.forced.names)
+
+
+def _listed_on_host(op: str, threads: int, policy: forcing.Policy) -> Sequence[BaseImplementation]:
+    return [impl for impl in registry.on_host(threads) if _is_listed(impl, op, policy)]
 
 
 class BaseDescriptor:
@@ -159,13 +168,12 @@ class BaseDescriptor:
         self._considered: dict[str, Candidate] = {}
 
     def _ask(self, impl: BaseImplementation, facts: DeviceFacts | None) -> Candidate:
-        candidate = self._considered.get(impl.name)
-        if candidate is None:
-            objection = self.policy.objection(impl.name)
-            if self.problem.op not in impl.ops:
-                objection = self._lacks_the_op()
-            candidate = Candidate(impl, reason=objection)
-            if objection is None:
+        if (candidate := self._considered.get(impl.name)) is None:
+            if self.problem.steps[0].op not in impl.ops:
+                candidate = Candidate(impl, reason=self._lacks_the_op())
+            elif self.policy.excluded and (objection := self.policy.objection(impl.name)):
+                candidate = Candidate(impl, reason=objection)
+            else:
                 candidate = _consider(impl, self.problem, self.pricer, impl.device.facts if impl.device else facts)
             self._considered[impl.name] = candidate
         return candidate
@@ -177,12 +185,10 @@ class BaseDescriptor:
         return f"{reason}; {rule.origin} holds for every op, and dp.force(..., ops=[...]) only for some"
 
     def _is_listed(self, impl: BaseImplementation) -> bool:
-        return self.problem.op in impl.ops or bool(self.policy.forced and impl.name in self.policy.forced.names)
+        return _is_listed(impl, self.problem.op, self.policy)
 
     def _on_host(self) -> Sequence[BaseImplementation]:
-        if self.policy.forced is None:
-            return registry.on_host_for(self.problem.op, self.threads)
-        return list(filter(self._is_listed, registry.on_host(self.threads)))
+        return _listed_on_host(self.problem.op, self.threads, self.policy)
 
     def _wants_a_device(self) -> bool:
         return any(self.policy.wants(impl.name) for impl in registry.on_no_device())
@@ -213,38 +219,48 @@ class BaseDescriptor:
             for impl in registry.on_device(facts, None)
         )
 
+    def _least_transfer(self, facts: DeviceFacts) -> float:
+        """What an implementation on the host pays at least for the problem's tensors that are on the device."""
+        total, outputs = 0.0, self.problem.outputs
+        for index, desc in enumerate(self.problem.tensors):
+            if desc.device != HOST:
+                on_host = desc.like(desc.shape, desc.dtype, HOST)
+                ends = (on_host, desc) if index in outputs else (desc, on_host)
+                total += self.pricer.seconds(Work(facts, TRANSFER, 1, transfers.terms(*ends, facts, given=False)))
+        return total
+
     def ranking(self) -> Iterator[Candidate]:
         """The candidates that may run, cheapest first.
 
         A miss has to be cheap, so one is priced only once its floor is below the best so far, and devices are
         opened only once one of them could be next.
         """
-        forced, wants = self.policy.forced is not None, self.policy.wants
-
-        def allowed(candidate: Candidate) -> bool:
-            return candidate.reason is None and (forced or candidate.only_if_forced is None) and wants(candidate.impl)
-
-        is_free, step, count = self.policy is forcing.FREE, self.problem.steps[0], OPS[self.problem.op].operations
-        entrants = _free_entrants(step.op, self.pricer) if is_free else _entrants(self._on_host(), self.pricer, True)
-        operations = count(step, self.problem.operands, self.problem.result) if count else 0
-        queue: list[tuple[float, int, Any]] = [
-            (min([fixed + each * operations for fixed, each in floors]), place, impl)
-            for place, impl, floors in entrants
-            if wants(impl.name)
-        ]
-        heapq.heapify(queue)
-        devices_left = not forced or self._wants_a_device()
+        problem, forced = self.problem, self.policy.forced is not None
+        step = problem.steps[0]
+        queue = _entrants(step.op, self.pricer, self.policy)
+        # Along an axis that is broadcast, a kernel may do one operation for many.
+        if (count := OPS[step.op].operations) and 0 not in problem.operands[0].strides:
+            operations = count(step, problem.operands, problem.result)
+            queue = sorted([(fixed + each * operations, place, impl, 0.0) for fixed, place, impl, each in queue])
+        else:
+            queue = queue.copy()
+        on_host, devices_left = self._facts is None, not forced or self._wants_a_device()
+        if self._facts is not None:
+            transfer = self._least_transfer(self._facts)
+            queue = [(floor + transfer, *rest) for floor, *rest in queue]  # type: ignore[misc]
         while queue or devices_left:
-            if queue and not isinstance(queue[0][2], Candidate):
-                _, place, impl = heapq.heappop(queue)
-                if allowed(candidate := self._ask(impl, self._facts)):
-                    heapq.heappush(queue, (_seconds(candidate), place, candidate))
-            elif devices_left and (forced or not queue or self._place != HOST or self._device_could_win(queue[0][0])):
-                devices_left = False
-                for place, candidate in enumerate(filter(allowed, self._on_device), len(self._on_host())):
-                    heapq.heappush(queue, (_seconds(candidate), place, candidate))
+            if queue and type(queue[0][2]) is not Candidate and (on_host or not devices_left):
+                _, first, impl, _ = heapq.heappop(queue)
+                priced = [self._ask(impl, self._facts)]
+            elif devices_left and (forced or not queue or not on_host or self._device_could_win(queue[0][0])):
+                devices_left, first = False, _AFTER_THE_HOSTS
+                priced = [candidate for candidate in self._on_device if self.policy.wants(candidate.impl)]
             else:
                 yield heapq.heappop(queue)[2]
+                continue
+            for place, candidate in enumerate(priced, first):
+                if candidate.seconds is not None and (forced or candidate.only_if_forced is None):
+                    heapq.heappush(queue, (candidate.seconds, place, candidate, 0.0))
 
     @cached_property
     def choice(self) -> Candidate:
@@ -283,9 +299,11 @@ class BaseDescriptor:
         self._considered = {}
         vars(self).pop("_on_device", None)
         assert chosen.route is not None
-        for problem in (self.problem, chosen.route.problem, *[leg.problem for leg in chosen.route.legs]):
-            if problem is not None:
-                problem.memo.clear()
+        self.problem.memo.clear()
+        for leg in chosen.route.legs:
+            if leg.problem is not None:
+                leg.problem.memo.clear()
+        chosen.route.problem.memo.clear()
 
     def record(self, candidate: Candidate) -> Record:
         """What a perf log says of a call on that candidate."""

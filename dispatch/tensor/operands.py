@@ -2,7 +2,7 @@
 
 import math
 import sys
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,16 @@ import numpy as np
 from dispatch.core import dlpack
 from dispatch.core.desc import HOST, MAX_RANK, Shape, TensorDesc, contiguous
 from dispatch.core.device import Stored
-from dispatch.core.dtypes import SCALAR_DTYPES, real_dtype
+from dispatch.core.dtypes import SCALAR_DTYPES, is_float, real_dtype
 from dispatch.tensor import devices
 
-SCALARS = {
-    kind: TensorDesc.of((), SCALAR_DTYPES[kind.__name__], (), scalar=kind.__name__) for kind in (bool, int, float)
-}
+
+@cache
+def scalar_desc(kind: str, dtype: np.dtype) -> TensorDesc:
+    return TensorDesc.of((), dtype, (), scalar=kind)
+
+
+SCALARS = {kind: scalar_desc(kind.__name__, SCALAR_DTYPES[kind.__name__]) for kind in (bool, int, float)}
 
 
 def _of_pytorch(torch: Any, value: Any, written: bool) -> Any:
@@ -63,21 +67,28 @@ def is_irregular(array: np.ndarray) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _desc_of_array(shape: Shape, strides: Shape, given: np.dtype, where: str) -> TensorDesc:
-    dtype, size = real_dtype(given, where), given.itemsize
-    if len(shape) > MAX_RANK:
-        raise ValueError(f"{where} has rank {len(shape)}; the limit is {MAX_RANK}")
-    if _fits_no_desc(given, strides):
-        return contiguous(shape, dtype)
-    return TensorDesc.of(shape, dtype, tuple([stride // size for stride in strides]), HOST)
+def _desc_of_array(shape: Shape, strides: Shape, dtype: np.dtype) -> TensorDesc | None:
+    """Weights come up again with each new shape of the other operands."""
+    if not (dtype.kind in "biuf" or is_float(dtype)) or len(shape) > MAX_RANK or _fits_no_desc(dtype, strides):
+        return None
+    size = dtype.itemsize
+    return TensorDesc.of(shape, dtype, tuple([stride // size for stride in strides]))
+
+
+def usual_desc(value: Any) -> TensorDesc | None:
+    """The description of an ordinary array, a tensor or a Python number. It raises no error, so it needs no name."""
+    if type(value) is np.ndarray:
+        return _desc_of_array(value.shape, value.strides, value.dtype)
+    return value.desc if isinstance(value, Stored) else SCALARS.get(type(value))
 
 
 def desc_of(value: Any, where: str) -> TensorDesc:
     """The description of what `coerce` returned."""
-    if type(value) is np.ndarray:
-        return _desc_of_array(value.shape, value.strides, value.dtype, where)
-    if isinstance(value, Stored):
-        return value.desc
+    if desc := usual_desc(value):
+        return desc
     if isinstance(value, TensorDesc):
         return value if value.device == HOST else value._replace(device=devices.find(value.device).name)
-    return SCALARS[type(value)]
+    dtype = real_dtype(value.dtype, where)
+    if value.ndim > MAX_RANK:
+        raise ValueError(f"{where} has rank {value.ndim}; the limit is {MAX_RANK}")
+    return contiguous(value.shape, dtype)

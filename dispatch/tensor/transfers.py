@@ -139,5 +139,5 @@ def terms(source: TensorDesc, target: TensorDesc, facts: DeviceFacts, given: boo
         f"bytes {way}": on_host.nbytes - staged,
         f"staged {way}loads": bool(staged),
         f"bytes {way}, staged": staged,
-        "elements gathered": 0 if on_host.dense else on_host.size,
+        "elements gathered": 0 if not given or on_host.dense else on_host.size,
     }

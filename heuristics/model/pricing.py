@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from operator import mul
 
 from dispatch.core import host
 from dispatch.core.device import DeviceFacts
@@ -63,11 +64,10 @@ class Pricer:
         rates = self._rates.get((work.facts, work.cost, work.revision)) or self.rates(work)
         if rates is None:
             return math.inf
-        total = 0.0
-        for name, amount in work.terms.items():
-            if amount:
-                total += amount * rates.get(name, math.inf)
-        return total
+        try:
+            return sum(map(mul, work.terms.values(), map(rates.__getitem__, work.terms)))
+        except KeyError:
+            return sum([amount * rates.get(name, math.inf) for name, amount in work.terms.items() if amount])
 
     def floor(self, floor: Floor, revision: int) -> tuple[float, float]:
         """The seconds of a host implementation's floor: for a call, and for each operation."""

@@ -1,5 +1,6 @@
 """Timing the candidates of a problem through the public call."""
 
+import itertools
 import math
 import statistics
 import time
@@ -19,12 +20,17 @@ BURST_SECONDS = 0.002
 ROUNDS = 5
 #: A candidate that takes this many times the best one's time is timed only once.
 HOPELESS = 4
+Timed = Callable[[], Any]
 
 
-def burst(call: Callable[[], Any], count: int, wait: Callable[[], Any] = synchronize) -> float:
-    """The seconds for each of `count` calls in a row, until `wait` says that all devices are idle."""
+def burst(calls: Timed | Sequence[Timed], count: int, wait: Timed = synchronize) -> float:
+    """The seconds for each of `count` calls in a row, until `wait` says that all devices are idle.
+
+    Several calls take turns, as on inputs that together outgrow a cache.
+    """
+    turns = itertools.islice(itertools.cycle([calls] if callable(calls) else calls), count)
     start = time.perf_counter()
-    for _ in range(count):
+    for call in turns:
         call()
     wait()
     return (time.perf_counter() - start) / count

@@ -173,9 +173,15 @@ class Program:
     def names(self) -> list[Hashable]:
         return [slot.name for slot in self.slots]
 
-    def distances(self, offsets: Sequence[int]) -> list[int]:
+    @cached_property
+    def has_taps(self) -> bool:
+        return any(slot.window for slot in self.slots)
+
+    def distances(self, offsets: tuple[int, ...]) -> tuple[int, ...]:
         """The slots' offsets, counted from its leader's for each that has one."""
-        return [offsets[n] - (offsets[leader] if leader != n else 0) for n, leader in enumerate(self.leaders)]
+        if not self.has_taps:
+            return offsets
+        return tuple([offsets[n] - (offsets[leader] if leader != n else 0) for n, leader in enumerate(self.leaders)])
 
     @cached_property
     def digest(self) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -22,6 +23,7 @@ from dispatch.impls.lowering.views import Nest, View, nests, view_of
 SCRATCH_ALIGNMENT = 64
 
 Views = dict[Hashable, View]
+_BUFFER = attrgetter("buffer")
 P = TypeVar("P", bound=Program)
 
 
@@ -35,8 +37,8 @@ class Target(Protocol):
     @property
     def fp64(self) -> bool: ...
 
-    def fuses(self, nest: Nest, stores_elements: bool) -> bool:
-        """Whether one launch should take whole rows. If not, pieces of rows are folded first, and then merged."""
+    def fuses(self, shape: Shape, reduced: Collection[int], lead: View, stores_elements: bool) -> bool:
+        """Whether one launch should take whole rows of `lead`. If not, pieces of rows are folded, and then merged."""
 
     def piece_length(self, nest: Nest) -> int:
         """How many elements of a row go in one piece."""
@@ -90,13 +92,17 @@ class Signature(Struct, frozen=True, cache_hash=True):
 
 
 def signature(problem: Problem, hoists: bool) -> Signature:
-    steps = [
-        replace(step, attrs=tuple([attr for attr in step.attrs if attr[0] in OPS[step.op].compiled]))
-        if step.attrs
-        else step
-        for step in problem.steps
-    ]
-    return Signature(tuple(steps), tuple([desc.dtype for desc in (*problem.operands, problem.result)]), hoists)
+    if (found := problem.memo.get((Signature, hoists))) is None:
+        dtypes = tuple([desc.dtype for desc in (*problem.operands, problem.result)])
+        found = problem.memo[Signature, hoists] = Signature(tuple(map(_as_compiled, problem.steps)), dtypes, hoists)
+    return found
+
+
+def _as_compiled(step: Step) -> Step:
+    if not step.attrs:
+        return step
+    compiled = OPS[step.op].compiled
+    return replace(step, attrs=tuple([attr for attr in step.attrs if attr[0] in compiled]) if compiled else ())
 
 
 def memoised(build: Callable[..., P]) -> Callable[..., P]:
@@ -173,13 +179,13 @@ class Launches:
         piece: int = 0,
     ) -> None:
         """Run `program` over `shape`. With `piece`, views that have one more axis move along it from piece to piece."""
-        chosen = [views[name] for name in program.names]
-        rank = len(shape)
+        chosen = list(map(views.__getitem__, program.names))
         piece_strides = (0,) * len(chosen)
         if piece:
+            rank = len(shape)
             piece_strides = tuple([view.strides[rank] if len(view.strides) > rank else 0 for view in chosen])
             chosen = [replace(view, strides=view.strides[:rank]) for view in chosen]
-        buffers = tuple([view.buffer for view in chosen])
+        buffers = tuple(map(_BUFFER, chosen))
         for nest in nests(shape, reduced, chosen):
             self.launches.append(Launch(program, buffers, nest, piece or nest.length, piece_strides))
 
@@ -189,6 +195,7 @@ class Lowered(Launches):
         super().__init__(problem.tensors)
         self.problem, self.target = problem, target
         self.step = problem.steps[0]
+        self.attrs = dict(self.step.attrs)
         self.signature = signature(problem, target.hoists)
         self.result = view_of(len(problem.operands), problem.result)
 

@@ -54,7 +54,7 @@ def reshape(lowered: Lowered) -> None:
 
 
 def transpose(lowered: Lowered) -> None:
-    axes = lowered.step.attr("axes")
+    axes = lowered.attrs["axes"]
     source = lowered.operand(0).placed([axes.index(axis) for axis in range(len(axes))], len(axes))
     lowered.launch(
         copy_program(lowered.signature, 0), lowered.problem.result.shape, step_views(lowered, 1) | {0: source}
@@ -62,7 +62,7 @@ def transpose(lowered: Lowered) -> None:
 
 
 def concatenate(lowered: Lowered) -> None:
-    axis, start, views = lowered.step.attr("axis"), 0, step_views(lowered, 1)
+    axis, start, views = lowered.attrs["axis"], 0, step_views(lowered, 1)
     # Parts of one dtype share a program, whose slot has the name of the first.
     programs: dict[np.dtype, tuple[int, Program]] = {}
     for _, index in lowered.step.args:
@@ -95,7 +95,7 @@ def _take_program(signature: Signature) -> Program:
 
 def take(lowered: Lowered) -> None:
     (x, indices), shape = lowered.problem.operands[:2], lowered.problem.result.shape
-    axis, rank, source = lowered.step.attr("axis"), len(shape), lowered.operand(0)
+    axis, rank, source = lowered.attrs["axis"], len(shape), lowered.operand(0)
     size = x.size if axis is None else x.shape[axis]
     if axis is None:
         axis, source = 0, _reshaped(source, x.shape, (size,)) or _through_logical_order(lowered, (size,))

@@ -17,7 +17,7 @@ from dispatch.impls.lowering.epilogue import OpProgram, step_views
 from dispatch.impls.lowering.lowered import Lowered, Lowering, Signature, Views, always, memoised
 from dispatch.impls.lowering.moments import Moments
 from dispatch.impls.lowering.reductions import fold_pieces, rows_avoid_part_blocks
-from dispatch.impls.lowering.views import View, nests
+from dispatch.impls.lowering.views import View
 
 _ROW_VALUES = ("row pivot", "row scale", "row rest", "row variance")
 _COEFFICIENTS = ("half centre", "gain", "shift")
@@ -135,10 +135,10 @@ def _with_pieces(views: Views) -> Views:
 
 
 def over_axes(lowered: Lowered) -> None:
-    shape, reduced = lowered.problem.result.shape, lowered.step.attr("axis")
+    shape, reduced = lowered.problem.result.shape, lowered.attrs["axis"]
     make = _softmax_program if lowered.step.family == "softmax" else _moments_program
     views = _own_views(lowered, reduced) | step_views(lowered, 1)
-    if lowered.target.fuses(nests(shape, reduced, [views[0]])[0], stores_elements=True):
+    if lowered.target.fuses(shape, reduced, views[0], stores_elements=True):
         lowered.launch(make(lowered.signature, "whole"), shape, views, reduced)
         return
     pieces, partials = fold_pieces(lowered, make(lowered.signature, "pieces"), shape, views, reduced)
@@ -171,7 +171,7 @@ def over_channels(lowered: Lowered) -> None:
         whole = None
     else:
         whole = (grouped(x.shape), by_group(views), [axis + 1, *(place + (place > axis) for place in spatial)])
-    if whole and lowered.target.fuses(nests(whole[0], whole[2], [whole[1][0]])[0], stores_elements=True):
+    if whole and lowered.target.fuses(whole[0], whole[2], whole[1][0], stores_elements=True):
         lowered.launch(program("whole"), *whole)
         return
 

@@ -14,14 +14,13 @@ from msgspec.structs import replace
 from dispatch.core.desc import Shape
 from dispatch.core.dtypes import I32, I64, is_float
 from dispatch.core.problem import Problem
-from dispatch.core.schedule import NO_MEMORY
 from dispatch.impls.ir import formulas
 from dispatch.impls.ir.expr import Expr, cast, const, select
 from dispatch.impls.ir.program import Program
 from dispatch.impls.lowering.epilogue import OpProgram, step_views
 from dispatch.impls.lowering.lowered import Lowered, Lowering, Signature, Views, always, memoised
 from dispatch.impls.lowering.reductions import fold_pieces
-from dispatch.impls.lowering.views import Axis, Nest, View, constant_view, merged, nests
+from dispatch.impls.lowering.views import Axis, Nest, View, constant_view, merged
 
 #: The products that a matrix tile adds to one register, before it adds that to the sum so far and starts again. Each
 #: addition may lose 2**-24 of the total, and with equal terms they all err the same way: 8,192 in turn lose 1e-4.
@@ -80,14 +79,16 @@ class Contraction(NamedTuple):
         return "row" in self.views
 
 
-def window_views(lowered: Lowered, image: View, axes: Shape, stride: Shape, padding: Shape, dilation: Shape) -> Views:
+def window_views(
+    lowered: Lowered, image: View, axes: Shape, stride: Shape, padding: Shape, dilation: Shape, positions: bool
+) -> Views:
     """`image` has strides along the first two of `axes`, the output's height and width; the window's are the others.
 
-    Gives it as operand 0 seen through windows, with each position's "row" and "column" in an image of some "height" and
-    "width", and its "place" from the image's corner.
+    Gives it as operand 0 seen through windows. With `positions`, also each position's "row" and "column" in an image of
+    some "height" and "width", and its "place" from the image's corner.
     """
     rank, shape = len(image.strides), lowered.problem.operands[0].shape
-    first = 2 if lowered.step.attr("channel_axis") == 1 else 1
+    first = 2 if lowered.attrs["channel_axis"] == 1 else 1
 
     def through_windows(view: View, steps: Shape) -> View:
         strides = list(view.strides)
@@ -95,7 +96,10 @@ def window_views(lowered: Lowered, image: View, axes: Shape, stride: Shape, padd
             strides[axes[n]], strides[axes[n + 2]] = steps[n] * stride[n], steps[n] * dilation[n]
         return replace(view, offset=view.offset - steps[0] * padding[0] - steps[1] * padding[1], strides=tuple(strides))
 
-    steps, nowhere = (image.strides[axes[0]], image.strides[axes[1]]), View(NO_MEMORY, 0, (0,) * rank)
+    steps = image.strides[axes[0]], image.strides[axes[1]]
+    if not positions:
+        return {0: through_windows(image, steps)}
+    nowhere = constant_view(0, rank)
     return {
         0: through_windows(image, steps),
         "place": through_windows(nowhere, steps),
@@ -118,7 +122,7 @@ def windowed(program: OpProgram, index_dtype: np.dtype, outside: Expr) -> Expr:
 
 
 def index_dtype(lowered: Lowered) -> np.dtype:
-    x, attrs = lowered.problem.operands[0], lowered.problem.attrs
+    x, attrs = lowered.problem.operands[0], lowered.attrs
     reach = sum(
         abs(stride) * (size + 4 * max(*attrs["padding"], *attrs["stride"]))
         for size, stride in zip(x.shape, x.strides, strict=True)
@@ -150,11 +154,11 @@ def of_matmul(lowered: Lowered, copy: View | None = None) -> Contraction:
 
 def image_axes(lowered: Lowered) -> Shape:
     """For each axis of an image, its place in the order batch, channels, height, width."""
-    return (0, 1, 2, 3) if lowered.step.attr("channel_axis") == 1 else (0, 2, 3, 1)
+    return (0, 1, 2, 3) if lowered.attrs["channel_axis"] == 1 else (0, 2, 3, 1)
 
 
 def in_nchw(lowered: Lowered, shape: Shape) -> Shape:
-    return tuple(shape[image_axes(lowered).index(axis)] for axis in range(4))
+    return shape if lowered.attrs["channel_axis"] == 1 else (shape[0], shape[3], shape[1], shape[2])
 
 
 def conv_outputs(lowered: Lowered) -> Views:
@@ -170,7 +174,7 @@ def of_conv(lowered: Lowered, padded_image: View | None = None) -> Contraction:
 
     `padded_image`, over (batch, channels, height, width), stands for operand 0 with its padding in place.
     """
-    attrs, weight = lowered.problem.attrs, lowered.problem.operands[1]
+    attrs, weight = lowered.attrs, lowered.problem.operands[1]
     groups, (batch, channels, *sizes) = attrs["groups"], in_nchw(lowered, lowered.problem.result.shape)
     views = {
         name: view.split(1, channels // groups).placed(range(5), 8) for name, view in conv_outputs(lowered).items()
@@ -182,8 +186,7 @@ def of_conv(lowered: Lowered, padded_image: View | None = None) -> Contraction:
         .placed((0, 1, 5, 3, 4), 8)
     )
     padding = (0, 0) if padded_image else attrs["padding"]
-    windows = window_views(lowered, image, (3, 4, 6, 7), attrs["stride"], padding, attrs["dilation"])
-    views |= windows if any(padding) else {0: windows[0]}
+    views |= window_views(lowered, image, (3, 4, 6, 7), attrs["stride"], padding, attrs["dilation"], any(padding))
     return Contraction((batch, groups, channels // groups, *sizes, *weight.shape[1:]), (5, 6, 7), views)
 
 
@@ -251,7 +254,7 @@ def lower(lowered: Lowered) -> None:
     # The larger factor is the one to read in order.
     lead, padded = int(b.size > a.size and not space.padded), index_dtype(lowered) if space.padded else None
     short = math.prod(shape[axis] for axis in reduced) <= 256
-    if short or lowered.target.fuses(nests(shape, reduced, [views[lead]])[0], stores_elements=False):
+    if short or lowered.target.fuses(shape, reduced, views[lead], stores_elements=False):
         lowered.launch(_program(lowered.signature, "whole", lead, padded), shape, views, reduced)
         return
     pieces, partials = fold_pieces(lowered, _program(lowered.signature, "pieces", lead, padded), shape, views, reduced)

@@ -90,13 +90,13 @@ def _empty_program(signature: Signature) -> Program:
 
 
 def lower(lowered: Lowered) -> None:
-    x, reduced = lowered.problem.operands[0], lowered.step.attr("axis")
+    x, reduced = lowered.problem.operands[0], lowered.attrs["axis"]
     sizes, rank = [x.shape[axis] for axis in reduced], x.ndim
     length, outputs = math.prod(sizes), step_views(lowered, 1)
     if not length:
         lowered.launch(_empty_program(lowered.signature), lowered.problem.result.shape, outputs)
         return
-    own = [axis for axis in range(rank) if axis not in reduced or lowered.step.attr("keepdims")]
+    own = [axis for axis in range(rank) if axis not in reduced or lowered.attrs["keepdims"]]
     inputs: Views = {
         0: lowered.operand(0),
         "position": View(NO_MEMORY, 0, dense_strides(sizes, range(len(sizes)))).placed(reduced, rank),
@@ -110,7 +110,7 @@ def lower(lowered: Lowered) -> None:
             "length": constant_view(length, rank)
         }
 
-    if lowered.target.fuses(nests(x.shape, reduced, [inputs[0]])[0], stores_elements=False):
+    if lowered.target.fuses(x.shape, reduced, inputs[0], stores_elements=False):
         lowered.launch(program("whole"), x.shape, inputs | placed(rank), reduced)
         return
     shape, partials = fold_pieces(lowered, program("pieces"), x.shape, inputs, reduced)

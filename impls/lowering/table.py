@@ -1,11 +1,12 @@
 """The lowerings of all ops, and what the compiled back ends ask of them."""
 
 from collections.abc import Collection
+from functools import lru_cache
 
 from dispatch.core.dtypes import is_kernel_dtype
 from dispatch.core.problem import Problem
 from dispatch.impls.lowering import elementwise, movement, norms, products, reductions, windows
-from dispatch.impls.lowering.lowered import Lowered, Lowering, Target
+from dispatch.impls.lowering.lowered import Lowered, Lowering, Signature, Target, signature
 
 LOWERINGS: dict[str, Lowering] = {
     name: lowering
@@ -24,11 +25,16 @@ def lower(problem: Problem, target: Target) -> Lowered:
     return lowered
 
 
-def unsupported_dtype(problem: Problem) -> str | None:
+def unsupported_dtype(problem: Problem, target: Target) -> str | None:
     for desc in problem.operands:
         if not is_kernel_dtype(desc.dtype) and not desc.scalar:
             return f"there is no kernel for operands of dtype {desc.dtype}"
-    for dtype in (problem.result.dtype, *[dtype for step in problem.steps for dtype in (step.compute, step.dtype)]):
+    return _unsupported_arithmetic(signature(problem, target.hoists))
+
+
+@lru_cache(maxsize=1024)
+def _unsupported_arithmetic(own: Signature) -> str | None:
+    for dtype in (own.dtypes[-1], *[dtype for step in own.steps for dtype in (step.compute, step.dtype)]):
         if not is_kernel_dtype(dtype) and dtype.kind not in "iu":
             return f"there is no kernel that computes in dtype {dtype}"
     return None

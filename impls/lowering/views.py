@@ -1,13 +1,25 @@
 """Views of tensors over an iteration space, and how that space collapses to a few axes."""
 
 import itertools
+import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import lru_cache
+from operator import attrgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from dispatch.core.desc import Shape, TensorDesc
 from dispatch.core.schedule import NO_MEMORY
+
+
+@lru_cache(maxsize=4096)
+def _scattered(strides: Shape, axes: Shape, rank: int) -> Shape:
+    """Most strides stay the same from one shape to the next."""
+    placed = [0] * rank
+    for axis, stride in zip(axes, strides, strict=True):
+        placed[axis] = stride
+    return tuple(placed)
 
 
 class View(Struct, frozen=True, gc=False):
@@ -28,10 +40,13 @@ class View(Struct, frozen=True, gc=False):
 
     def placed(self, axes: Sequence[int], rank: int) -> "View":
         """In a space of `rank` axes, of which this view's own are `axes`. It is broadcast along the others."""
-        strides = [0] * rank
-        for axis, stride in zip(axes, self.strides, strict=True):
-            strides[axis] = stride
-        return View(self.buffer, self.offset, tuple(strides), self.block, axes[self.axis] if self.block > 1 else 0)
+        return View(
+            self.buffer,
+            self.offset,
+            _scattered(self.strides, tuple(axes), rank),
+            self.block,
+            axes[self.axis] if self.block > 1 else 0,
+        )
 
     def broadcast(self, rank: int) -> "View":
         extra = rank - len(self.strides)
@@ -89,7 +104,7 @@ class Nest(Struct, gc=False):
     length: int = 1
 
     def __post_init__(self) -> None:
-        self.rows, self.length = volume(self.kept), volume(self.reduced)
+        self.rows, self.length = math.prod(map(_SIZE, self.kept)), math.prod(map(_SIZE, self.reduced))
 
     @property
     def across_rows(self) -> bool:
@@ -97,11 +112,11 @@ class Nest(Struct, gc=False):
         return not self.reduced or (bool(self.kept) and _distance(self.kept[-1]) < _distance(self.reduced[-1]))
 
 
+_SIZE, _STRIDES, _OFFSET, _BLOCK = map(attrgetter, ("size", "strides", "offset", "block"))
+
+
 def volume(axes: Iterable[Axis]) -> int:
-    total = 1
-    for axis in axes:
-        total *= axis.size
-    return total
+    return math.prod(map(_SIZE, axes))
 
 
 def _distance(axis: Axis) -> int:
@@ -112,9 +127,10 @@ def merged(axes: Sequence[Axis]) -> list[Axis]:
     """With each axis that continues the next one joined to it."""
     result = list(axes[:1])
     for axis in axes[1:]:
-        size, strides = axis.size, axis.strides
-        if result[-1].strides == tuple([stride * size for stride in strides]):
-            result[-1] = Axis(result[-1].size * size, strides)
+        size, strides, last = axis.size, axis.strides, result[-1]
+        # The first stride alone tells most pairs apart.
+        if last.strides[0] == strides[0] * size and last.strides == tuple([stride * size for stride in strides]):
+            result[-1] = Axis(last.size * size, strides)
         else:
             result.append(axis)
     return result
@@ -138,11 +154,14 @@ def nests(shape: Shape, reduced: Collection[int], views: Sequence[View]) -> list
     """The space as one nest, or as several where a blocked axis ends in a part of a block."""
     kept: list[Axis] = []
     folded: list[Axis] = []
-    blocked = {view.axis for view in views if view.block > 1}
-    for axis, strides in enumerate(zip(*[view.strides for view in views], strict=True)):
+    blocked = () if max(map(_BLOCK, views)) == 1 else {view.axis for view in views if view.block > 1}
+    for axis, strides in enumerate(zip(*map(_STRIDES, views), strict=True)):
         if shape[axis] != 1 and axis not in blocked:
             (folded if axis in reduced else kept).append(Axis(shape[axis], strides))
-    boxes = [(tuple([view.offset for view in views]), kept, folded)]
+    offsets = tuple(map(_OFFSET, views))
+    if not blocked:
+        return [Nest(offsets, _in_order(kept), _in_order(folded))]
+    boxes = [(offsets, kept, folded)]
     for axis in sorted(blocked):
         blocks = sorted({view.block for view in views if view.block > 1 and view.axis == axis}, reverse=True)
         pieces, cut = list(_pieces(shape[axis], blocks)), []

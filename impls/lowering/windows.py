@@ -77,7 +77,7 @@ def _stretches(
 
 
 def _unrolled(lowered: Lowered, window: Shape, dilation: Shape, weights: Views) -> None:
-    attrs, outputs = lowered.problem.attrs, products.conv_outputs(lowered)
+    attrs, outputs = lowered.attrs, products.conv_outputs(lowered)
     sizes, shape = (
         products.in_nchw(lowered, desc.shape) for desc in (lowered.problem.operands[0], lowered.problem.result)
     )
@@ -100,16 +100,16 @@ def _unrolled(lowered: Lowered, window: Shape, dilation: Shape, weights: Views) 
 
 
 def _unrolls(lowered: Lowered, window: Shape) -> bool:
-    return lowered.target.hoists and math.prod(window) <= MAX_TAPS and max(lowered.step.attr("padding")) <= MAX_PADDING
+    return lowered.target.hoists and math.prod(window) <= MAX_TAPS and max(lowered.attrs["padding"]) <= MAX_PADDING
 
 
 def pool(lowered: Lowered) -> None:
-    attrs = lowered.problem.attrs
+    attrs = lowered.attrs
     if _unrolls(lowered, attrs["kernel_size"]):
         _unrolled(lowered, attrs["kernel_size"], (1, 1), {})
         return
     image, padding = lowered.operand(0).placed(products.image_axes(lowered), 6), attrs["padding"]
-    views = products.window_views(lowered, image, (2, 3, 4, 5), attrs["stride"], padding, (1, 1))
+    views = products.window_views(lowered, image, (2, 3, 4, 5), attrs["stride"], padding, (1, 1), positions=True)
     views |= {name: view.placed(range(4), 6) for name, view in products.conv_outputs(lowered).items()}
     views["bottom"], views["right"] = (
         constant_view(views[n].offset + pad, 6) for n, pad in zip(("height", "width"), padding, strict=True)
@@ -121,7 +121,7 @@ def pool(lowered: Lowered) -> None:
 def conv(lowered: Lowered) -> None:
     x, weight = lowered.problem.operands[:2]
     channels, inputs, *window = weight.shape
-    if not (x.size and inputs == 1 and channels == lowered.step.attr("groups") and _unrolls(lowered, tuple(window))):
+    if not (x.size and inputs == 1 and channels == lowered.attrs["groups"] and _unrolls(lowered, tuple(window))):
         products.lower(lowered)
         return
     by_tap = packed_in_order(lowered, 1, lowered.step.accumulator, (1, 2, 3, 0))
@@ -130,7 +130,7 @@ def conv(lowered: Lowered) -> None:
         (row, column): replace(each, offset=by_tap.starting_at(2, row).starting_at(3, column).offset)
         for row, column in np.ndindex(*window)
     }
-    _unrolled(lowered, tuple(window), lowered.step.attr("dilation"), weights)
+    _unrolled(lowered, tuple(window), lowered.attrs["dilation"], weights)
 
 
 def _pools_blocked(problem: Problem, blocked: Sequence[TensorDesc]) -> bool:

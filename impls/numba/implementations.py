@@ -17,7 +17,7 @@ from dispatch.impls.lowering import checks, products, table
 from dispatch.impls.lowering.lowered import Lowered
 from dispatch.impls.numba import scheduling
 from dispatch.impls.numba.planning import arrange, matrix, winograd
-from dispatch.impls.numba.planning.arrange import CPU, Arrangement
+from dispatch.impls.numba.planning.arrange import CPU, MOST_LANES, Arrangement
 from dispatch.impls.numba.planning.matrix import Tiling
 from dispatch.impls.numba.planning.winograd import Patches
 from dispatch.impls.numba.planning.work import LaunchWork, threaded_terms, work_of
@@ -42,11 +42,11 @@ class Threaded(BaseImplementation):
 
     layouts = None
     post_ops = None
-    in_place = takes_graphs = True
+    in_place = takes_graphs = shares_routes = True
     #: What its name, and the name of its coefficients, have before the threading.
     algorithm = priced_like = ""
-    #: Terms that each of the op's operations adds at least, on one thread.
-    least: ClassVar[Terms] = {}
+    #: Terms that no call stays under.
+    least_per_call: ClassVar[Terms] = {"calls": 1}
 
     def __init__(self, count: int, usable: int) -> None:
         """A `count` of 0 stands for all usable threads."""
@@ -67,19 +67,28 @@ class Threaded(BaseImplementation):
     def terms(self, problem: Problem) -> Terms:
         return threaded_terms(self.work(problem), self.threads)
 
-    def floors(self) -> Sequence[Floor]:
-        shared = {name: amount / self.threads for name, amount in self.least.items()}
-        alone = Floor(self._serial, {"calls": 1}, self.least, only_ties=self.threads > 1)
-        woken = {"calls": 1, "launches": 1, "parallel launches": 1, "threads woken": 1}
+    @abstractmethod
+    def least_per_operation(self, op: str) -> Terms:
+        """Terms that each of the op's operations adds at least, on one thread."""
+
+    def floors(self, op: str) -> Sequence[Floor]:
+        each = self.least_per_operation(op)
+        shared = {name: amount / self.threads for name, amount in each.items()}
+        woken = {**self.least_per_call, "launches": 1, "parallel launches": 1, "threads woken": 1}
+        alone = Floor(self._serial, self.least_per_call, each, only_ties=self.threads > 1)
         return [alone, Floor(self._parallel, woken, shared)][: self.threads]
 
     def layouts_for(self, problem: Problem) -> Collection[str] | None:
         return table.layouts_for(problem)
 
     def unsupported(self, problem: Problem) -> str | None:
-        if "dtype reason" not in problem.memo:
-            problem.memo["dtype reason"] = table.unsupported_dtype(problem)
-        return problem.memo["dtype reason"]
+        if (key := (self.algorithm, "reason")) not in problem.memo:
+            problem.memo[key] = table.unsupported_dtype(problem, CPU) or self.declines(problem)
+        return problem.memo[key]
+
+    def declines(self, problem: Problem) -> str | None:
+        """Why the algorithm does not suit the problem, or None."""
+        return None
 
     def check(self, desc: TensorDesc, allowed: Range) -> Schedule:
         if (launches := checks.range_check(desc, allowed)) is None:
@@ -92,6 +101,10 @@ class Streaming(Threaded):
     """Each op as its lowering has it."""
 
     ops = frozenset(table.LOWERINGS)
+
+    def least_per_operation(self, op: str) -> Terms:
+        """A fold loads two factors, multiplies and adds. An unrolled window has only a load and one instruction."""
+        return {"vector operations": (4 if op == "matmul" else 2) / MOST_LANES}
 
     def _planned(self, problem: Problem) -> Planned:
         if Streaming not in problem.memo:
@@ -113,9 +126,13 @@ class Tiled(Threaded):
     ops = frozenset({"matmul", "conv2d"})
     algorithm = priced_like = "tiled-"
     revision = 2
+    least_per_call: ClassVar[Terms] = {"calls": 1, "launches": 1}
 
-    def unsupported(self, problem: Problem) -> str | None:
-        return super().unsupported(problem) or products.unsupported_by_tiles(problem)
+    def declines(self, problem: Problem) -> str | None:
+        return products.unsupported_by_tiles(problem)
+
+    def least_per_operation(self, op: str) -> Terms:
+        return {"vector products": 1 / MOST_LANES}
 
     def _tiling(self, problem: Problem) -> tuple[Planned, Tiling, Sequence[LaunchWork]]:
         memo = problem.memo
@@ -124,7 +141,7 @@ class Tiled(Threaded):
             memo[Tiled] = _planned(product, product.lowered)
         if (Tiled, self.threads) not in memo:
             tiling = matrix.tiling(memo[Tiled].own, self.threads)
-            memo[Tiled, self.threads] = memo[Tiled], tiling, [*memo[Tiled].work, matrix.tile_work(tiling)]
+            memo[Tiled, self.threads] = memo[Tiled], tiling, [*memo[Tiled].work, tiling.work]
         return memo[Tiled, self.threads]
 
     def work(self, problem: Problem) -> Sequence[LaunchWork]:
@@ -141,14 +158,14 @@ class Winograd(Tiled):
     ops = frozenset({"conv2d"})
     # The direct product that may follow needs the operands of the post-ops as they were.
     in_place = False
+    least_per_call: ClassVar[Terms] = {**Tiled.least_per_call, "checks": 1}
     side: int
 
-    def unsupported(self, problem: Problem) -> str | None:
-        return (
-            Threaded.unsupported(self, problem)
-            or winograd.unsupported(problem, self.side)
-            or super().unsupported(problem)
-        )
+    def declines(self, problem: Problem) -> str | None:
+        return winograd.unsupported(problem, self.side) or super().declines(problem)
+
+    def least_per_operation(self, op: str) -> Terms:
+        return {"vector products": (self.side + 2) ** 2 / (3 * self.side) ** 2 / MOST_LANES}
 
     def _patches(self, problem: Problem) -> tuple[Planned, Patches, Sequence[LaunchWork]]:
         memo, key = problem.memo, self.algorithm

@@ -89,7 +89,8 @@ def optimised(module: Any) -> Any:
     """numba's library of an LLVM module: optimised, and compiled for the processor that numba is set to."""
     with _library() as library:
         library.enable_object_caching()
-        library.add_llvm_module(module)
+        # Not `add_llvm_module`, which would optimise each function once more before the whole is.
+        library._final_module.link_in(module)
         library.finalize()
     return library
 

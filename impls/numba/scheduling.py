@@ -54,7 +54,8 @@ def schedule_of(
 
 
 def tiled(tiling: Tiling, before: Sequence[Arrangement], threads: int) -> Schedule:
-    product, finish = tiling.product, program_launch(tiling.epilogue.arranged, threads)
+    product = tiling.product
+    finish = program_launch(product.epilogue.in_blocks(tiling.tall, tiling.wide, product.types.accumulator), threads)
     table, workspace = matrix.table(
         tiling, kernels.of_block(product.types, product.registers, product.sizes[3]), finish
     )
@@ -65,7 +66,8 @@ def tiled(tiling: Tiling, before: Sequence[Arrangement], threads: int) -> Schedu
 
 def by_winograd(patches: Patches, before: Sequence[Arrangement], threads: int) -> Schedule:
     """It sets the flag if an output is not finite."""
-    own, finish = patches.convolution, program_launch(patches.epilogue.arranged, threads)
+    own = patches.convolution
+    finish = program_launch(own.epilogue.in_blocks(patches.strip * own.side, own.wide, own.types.accumulator), threads)
     inputs, lanes, tasks = own.shape[1], own.registers.lanes, patches.parts * patches.shares
     transforms = (
         kernels.named("winograd_tasks", "input_transform", own.side, min(lanes, 8) if inputs < 16 else lanes),

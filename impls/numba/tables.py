@@ -42,7 +42,8 @@ class CpuLaunchTable(Table):
 class DeviceLaunchTable(Table):
     """A `DeviceSlotTable` for each slot follows, and then the bytes of the sizes."""
 
-    #: The address of the device's `DriverTable`.
+    #: The address of `runner.enqueue`, and that of the device's `DriverTable`.
+    enqueue: int
     driver: int
     kernel: int
     slots: int

@@ -26,7 +26,7 @@ Planned = tuple[Lowered, Sequence[Arrangement]]
 class OnDevice(BaseImplementation):
     layouts = None
     post_ops = None
-    in_place = takes_graphs = True
+    in_place = takes_graphs = shares_routes = True
     device_facts: DeviceFacts
 
     def __init__(self, variant: str, facts: DeviceFacts, device: Device | None, target: Gpu) -> None:
@@ -37,7 +37,7 @@ class OnDevice(BaseImplementation):
 
     def unsupported(self, problem: Problem) -> str | None:
         descs, facts = problem.tensors, self.device_facts
-        if reason := table.unsupported_dtype(problem):
+        if reason := table.unsupported_dtype(problem, self.target):
             return reason
         if not facts.fp64:
             if F64 in (*(desc.dtype for desc in descs), *(step.compute for step in problem.steps)):

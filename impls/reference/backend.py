@@ -15,6 +15,9 @@ from dispatch.impls.reference import elementwise, linear, movement, norms, reduc
 
 FUNCTIONS = elementwise.FUNCTIONS | norms.FUNCTIONS | reductions.FUNCTIONS | movement.FUNCTIONS | linear.FUNCTIONS
 
+#: The families whose ops are about one call of NumPy.
+_PLAIN = ("elementwise", "movement")
+
 
 def _wide(dtype: np.dtype) -> np.dtype:
     return dtypes.F64 if dtypes.is_float(dtype) and dtype.itemsize < 8 else dtype
@@ -54,7 +57,7 @@ class Reference(Implementation):
         family = step.family
         return {
             "calls": 1,
-            f"{family} calls": family not in ("elementwise", "movement"),
+            f"{family} calls": family not in _PLAIN,
             "post-ops": len(problem.post),
             f"{family} elements": elements,
             "elements widened": 0 if problem.steps[0].exact else elements,
@@ -62,8 +65,9 @@ class Reference(Implementation):
             f"{family} products": operations(step, problem.operands, problem.result) if operations else 0,
         }
 
-    def floors(self) -> Sequence[Floor]:
-        return [Floor(self.name, {"calls": 1})]
+    def floors(self, op: str) -> Sequence[Floor]:
+        family = OPS[op].family
+        return [Floor(self.name, {"calls": 1, f"{family} calls": family not in _PLAIN}, {f"{family} products": 1})]
 
     def build(self, problem: Problem) -> Kernel:
         written = {index: _wide(step.dtype) for step in problem.steps for index in step.writes}

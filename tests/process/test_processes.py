@@ -399,7 +399,8 @@ def test_the_kernels_generate_code_for_aarch64(python):
             module = llvm.parse_assembly(re.sub("target (triple|datalayout).*", "", source))
             module.triple, module.data_layout = machine.triple, str(machine.target_data)
             return machine.emit_assembly(module)
-        (launch,) = table.lower(dp.describe("group_norm x=f16:2x64x9x9 groups=32 post=silu").problem, arrange.CPU).launches
+        problem = dp.describe("group_norm x=f16:2x64x9x9 groups=32 post=silu").problem
+        (launch,) = table.lower(problem, arrange.CPU).launches
         norm = assembly(skeletons.kernel(launch.program, arrange.arrange(launch).variant))
         assert re.search(r"fmla\\s+v\\d+\\.4s", norm) and "fcvtl" in norm
         sums = tile.sums_kernel(np.dtype("f4"), blocking.Registers(6, 4, 4))

@@ -48,9 +48,11 @@ def int_attribute(owner: int, name: int) -> int:
     return value
 
 
-@inline
 def enqueue(address: int, buffers: int, own: int) -> int:
-    """Set a kernel's arguments and queue it. `own` has a word for each slot, and one more. Gives the status."""
+    """Set a kernel's arguments and queue it. `own` has a word for each slot, and one more. Gives the status.
+
+    It is compiled by itself, so that a program with no device need not wait for it.
+    """
     launch = device_launch(address)
     driver, slots = driver_table(launch.driver), address + DEVICE_BYTES
     set_argument, kernel, handle, place, status = (
@@ -123,7 +125,7 @@ def run(owner: int, buffers: int) -> int:
             if thread_state:
                 take_gil(thread_state)
                 thread_state = 0
-            status = enqueue(rest, buffers, own)
+            status = call(device_launch(rest).enqueue, rest, buffers, own)
             failed = status != 0
         elif step.kind == CHECK:
             status, failed, checks = checks, entry(flag, 0) != 0, checks + 1

@@ -5,15 +5,17 @@ Nothing here depends on the number of threads, so neither do the bits of a resul
 
 import math
 import os
+from collections.abc import Collection
 from functools import cache, lru_cache
 
 from msgspec import Struct
 
 from dispatch.core import host
+from dispatch.core.desc import Shape
 from dispatch.core.table import words
 from dispatch.impls.ir.program import Program
 from dispatch.impls.lowering.lowered import Launch
-from dispatch.impls.lowering.views import Axis, Nest, volume
+from dispatch.impls.lowering.views import Axis, Nest, View, nests, volume
 from dispatch.impls.numba.tables import KernelTable, SlotTable
 
 # How a tensor lies along the lanes of a vector.
@@ -28,6 +30,8 @@ STRIDED = "strided"
 # How often a tensor's element changes. What changes seldom is computed outside the inner loops.
 EACH_ROW, EACH_RUN, EACH_ELEMENT = range(3)
 
+#: The lanes of the widest vector: float32 in 512 bits.
+MOST_LANES = 16
 #: Sizes of a short innermost axis that share a vector with the next axis.
 PERIODS = (2, 3, 4, 5, 6, 7, 8, 12, 16)
 #: Below this many elements the masks of a plain kernel cost less than a call does, so no special one is compiled.
@@ -61,7 +65,7 @@ def vector_bytes() -> int:
 
 @lru_cache(maxsize=1024)
 def lanes_of(program: Program) -> int:
-    return min(16, max(4, vector_bytes() // max(dtype.itemsize for dtype in program.dtypes)))
+    return min(MOST_LANES, max(4, vector_bytes() // max(dtype.itemsize for dtype in program.dtypes)))
 
 
 class Variant(Struct, frozen=True, gc=False):
@@ -104,10 +108,11 @@ class _Cpu:
 
     hoists = fp64 = True
 
-    def fuses(self, nest: Nest, stores_elements: bool) -> bool:
-        rows, length = nest.rows, nest.length
-        if rows * length <= 8 * TASK:
+    def fuses(self, shape: Shape, reduced: Collection[int], lead: View, stores_elements: bool) -> bool:
+        if math.prod(shape) <= 8 * TASK:
             return True
+        nest = nests(shape, reduced, [lead])[0]
+        rows, length = nest.rows, nest.length
         if nest.across_rows and nest.kept[-1].size not in PERIODS:
             # A tile of columns is walked down for each pass, and only wide ones are walked at the memory's speed.
             return (
@@ -166,32 +171,47 @@ def _map_axes(launch: Launch, unit: Axis) -> tuple[list[Axis], Axis, Axis, bool]
 
 
 def _changes(run: Axis, runs: list[Axis]) -> tuple[int, ...]:
-    changes = [EACH_ELEMENT if stride else EACH_ROW for stride in run.strides]
+    changes = _changes_along(run.strides)
     for axis in runs:
-        changes = [own or (EACH_RUN if stride else EACH_ROW) for own, stride in zip(changes, axis.strides, strict=True)]
-    return tuple(changes)
+        changes = tuple(
+            [own or (EACH_RUN if step else EACH_ROW) for own, step in zip(changes, axis.strides, strict=True)]
+        )
+    return changes
+
+
+# The strides along the lanes are mostly the same from one shape to the next.
+
+
+@lru_cache(maxsize=1024)
+def _changes_along(strides: Shape) -> tuple[int, ...]:
+    return tuple([EACH_ELEMENT if stride else EACH_ROW for stride in strides])
+
+
+@lru_cache(maxsize=1024)
+def _modes(strides: Shape, lane_strides: Shape, period: int) -> tuple[str, ...]:
+    return tuple([_mode(stride, lane, period) for stride, lane in zip(strides, lane_strides, strict=True)])
 
 
 def _along_rows(launch: Launch, kept: list[Axis], runs: list[Axis], run: Axis, short: Axis, piece: int) -> Arrangement:
     program, period, rows = launch.program, short.size, kept.pop() if kept else _unit(launch)
-    lanes, changes = lanes_of(program), _changes(run, runs)
-    modes = [_mode(stride, lane, period) for stride, lane in zip(run.strides, short.strides, strict=True)]
+    lanes, changes, modes = lanes_of(program), _changes(run, runs), _modes(run.strides, short.strides, period)
     if run.size == 1:
         # One element is at any stride, so this need not be a kernel of its own.
-        modes, changes = [DENSE] * len(modes), (EACH_ELEMENT,) * len(modes) if not program.stages else changes
-    stashes = "keep" in program.ops and piece * period <= MAX_STASH
-    workspace = 8 * (piece * period + 16 * math.lcm(lanes, period)) if stashes else 0
-    block = max(1, TASK // (piece * period))
+        modes, changes = (DENSE,) * len(modes), (EACH_ELEMENT,) * len(modes) if not program.stages else changes
+    elements = piece * period
+    stashes = "keep" in program.ops and elements <= MAX_STASH
+    workspace = 8 * (elements + 16 * math.lcm(lanes, period)) if stashes else 0
+    block = TASK // elements or 1
     tasks = volume(kept) * -(-rows.size // block) * -(-volume(runs) * run.size // piece)
     variant = Variant(
-        False, lanes, period, tuple(modes), changes, stashes, not runs, bool(program.stages) and piece * period <= BRIEF
+        False, lanes, period, modes, changes, stashes, not runs, bool(program.stages) and elements <= BRIEF
     )
     return Arrangement(launch, variant, kept, rows, runs, run, short, piece, block, tasks, workspace)
 
 
 def _down_columns(launch: Launch, kept: list[Axis], runs: list[Axis], run: Axis) -> Arrangement:
     program, piece, rows = launch.program, launch.piece, kept.pop()
-    modes = [_mode(stride, 0, 1) for stride in rows.strides]
+    modes = [*_modes(rows.strides, rows.strides, 1)]
     if launch.nest.length == piece <= MAX_TRANSPOSED:
         for slot, mode in enumerate(modes):
             if mode == STRIDED and run.strides[slot] == 1 and program.slots[slot].use in ("load", "store"):
@@ -255,9 +275,9 @@ def in_blocks(
     launch: Launch, outer: list[Axis], rows: Axis, run: Axis, block: int, piece: int, transposed: bool
 ) -> Arrangement:
     """A map whose tasks are `block` rows by `piece` elements."""
-    program, modes, workspace = launch.program, [_mode(stride, 0, 1) for stride in run.strides], 0
-    for slot, mode in enumerate(modes):
-        if transposed and mode == STRIDED and rows.strides[slot] == 1 and program.slots[slot].use == "load":
+    program, modes, workspace = launch.program, [*_modes(run.strides, run.strides, 1)], 0
+    for slot, mode in enumerate(modes if transposed else ()):
+        if mode == STRIDED and rows.strides[slot] == 1 and program.slots[slot].use == "load":
             modes[slot] = TRANSPOSED
             workspace += TRANSPOSE_ROWS * transpose_pitch(program.itemsizes[slot])
     variant = Variant(False, lanes_of(program), 1, tuple(modes), _changes(run, []), False)
@@ -268,6 +288,22 @@ def in_blocks(
 def transpose_pitch(itemsize: int) -> int:
     """The bytes of a row of a transposed tile: an odd number of cache lines, so that rows fall in different sets."""
     return TRANSPOSE_COLUMNS * itemsize + 64
+
+
+@lru_cache(maxsize=1024)
+def _slot_words(sizes: Shape, *fields: Shape) -> list[int]:
+    """Each of `fields` has a number of elements for each slot."""
+    numbers: list[int] = []
+    for size, offset, piece, row, run, lane in zip(sizes, *fields, strict=True):
+        own = SlotTable(
+            offset=size * offset,
+            piece_stride=size * piece,
+            row_stride=size * row,
+            stride=size * run,
+            lane_stride=size * lane,
+        )
+        numbers += words(own)
+    return numbers
 
 
 def table(arranged: Arrangement, streams: bool) -> list[int]:
@@ -286,16 +322,9 @@ def table(arranged: Arrangement, streams: bool) -> list[int]:
         reduced_rank=len(arranged.runs),
         streams=streams,
     )
-    numbers = [*words(head)]
-    for slot, (size, offset) in enumerate(zip(sizes, launch.program.distances(launch.nest.offsets), strict=True)):
-        own = SlotTable(
-            offset=size * offset,
-            piece_stride=size * launch.piece_strides[slot],
-            row_stride=size * rows.strides[slot],
-            stride=size * run.strides[slot],
-            lane_stride=size * arranged.short.strides[slot],
-        )
-        numbers += words(own)
+    offsets = launch.program.distances(launch.nest.offsets)
+    slots = _slot_words(sizes, offsets, launch.piece_strides, rows.strides, run.strides, arranged.short.strides)
+    numbers = [*words(head), *slots]
     for axis in arranged.outer[::-1] + arranged.runs[::-1]:
         numbers += (axis.size, *[stride * size for stride, size in zip(axis.strides, sizes, strict=True)])
     return numbers

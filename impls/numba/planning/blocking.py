@@ -1,13 +1,16 @@
 """How a contraction divides into register tiles, cache blocks and tasks. codegen/tile.py runs what is laid out here."""
 
 import platform
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dispatch.core import host
+from dispatch.core.desc import Shape
 from dispatch.core.schedule import NO_MEMORY
 from dispatch.core.table import WORD_BYTES
 from dispatch.impls.ir.program import Program
@@ -81,27 +84,35 @@ def even_parts(total: int, most: int, multiple: int) -> int:
     return -(-total // (-(-total // max(most // multiple * multiple, multiple)) * multiple)) * multiple
 
 
-@lru_cache(maxsize=256)
-def block_of(
-    rows: int, columns: int, inner: int, batches: int, size: int, registers: Registers, threads: int
-) -> tuple[int, int]:
-    """The block of a task that lets the busiest thread end soonest. Each block reads its edges of A and B anew."""
+@lru_cache(maxsize=1024)
+def _widths(columns: int, inner: int, size: int, registers: Registers) -> list[tuple[int, int, int]]:
+    """The widths that a block may have, each with the blocks across, and the most rows that fit the cache."""
     room, stretch = host.facts().l2_bytes // size, min(inner, STRETCH_BYTES // size)
     # A stretch of the panels and the block itself share the L2 cache. When all of B stays there, L1 is the place.
     widest = min(room // (3 * stretch), 1024)
     area = 6144 if inner * columns <= room // 2 else room // 4
-    options = []
-    for wide in {even_parts(columns, widest >> shift, registers.width) for shift in range(5)}:
-        for tall in {
-            even_parts(rows, min(area // wide, TRANSPOSE_COLUMNS - registers.rows) >> shift, registers.rows)
-            for shift in range(4)
-        }:
-            tasks = batches * -(-rows // tall) * -(-columns // wide)
-            # Half a task more for threads that do not start or run evenly.
-            options.append(
-                ((-(-tasks // threads) + (threads > 1) / 2) * (tall * wide + 6 * tall + 8 * wide), tall, wide)
-            )
-    return min(options)[1:]
+    widths = {even_parts(columns, widest >> shift, registers.width) for shift in range(5)}
+    return [(wide, -(-columns // wide), min(area // wide, TRANSPOSE_COLUMNS - registers.rows)) for wide in widths]
+
+
+def blocks_of(sizes: Shape, size: int, registers: Registers) -> list[tuple[int, int, int, int]]:
+    """For (batches, rows, columns, inner): the tasks, cost, height and width of each block that a task may have.
+
+    Each block reads its edges of A and B anew, so a small one costs more than its area.
+    """
+    batches, rows, columns, inner = sizes
+    return [
+        (batches * -(-rows // tall) * across, tall * wide + 6 * tall + 8 * wide, tall, wide)
+        for wide, across, most in _widths(columns, inner, size, registers)
+        for tall in {even_parts(rows, most >> shift, registers.rows) for shift in range(4)}
+    ]
+
+
+def soonest(options: Sequence[tuple[Any, ...]], threads: int) -> tuple[Any, ...]:
+    """Of options that start with their tasks and the cost of one, that which lets the busiest thread end soonest."""
+    # Half a task more for threads that do not start or run evenly.
+    uneven = (threads > 1) / 2
+    return min([((uneven - (-option[0] // threads)) * option[1], option[2:], option) for option in options])[2]
 
 
 def pitch_of(wide: int, dtype: np.dtype) -> int:
@@ -111,18 +122,32 @@ def pitch_of(wide: int, dtype: np.dtype) -> int:
 
 def for_rows(registers: Registers, rows: int) -> Registers:
     """A few rows need no more than themselves, and a lower tile may leave fewer rows over."""
-    heights = (
-        [registers.rows, registers.rows - 1] if (registers.rows - 1) * registers.vectors >= 10 else [registers.rows]
-    )
-    return registers._replace(rows=min(min(heights, key=lambda n: -(-rows // n) * (n + 0.1)), rows))
+    height, vectors, lanes = registers
+    if (height - 1) * vectors >= 10 and -(-rows // (height - 1)) * (height - 0.9) < -(-rows // height) * (height + 0.1):
+        height -= 1
+    return Registers(min(height, rows), vectors, lanes)
+
+
+def _in_block(axis: Axis, program: Program, stride: int) -> Axis:
+    """With the strides of the program's slots alone, and `stride` for the one that reads the block."""
+    product = program.names.index("product")
+    return Axis(axis.size, (*axis.strides[:product], stride, *axis.strides[product + 1 : len(program.slots)]))
 
 
 class Epilogue(Struct, frozen=True):
-    """The map that finishes one block of a product in each task."""
+    """The map that finishes a product, block by block."""
 
     arranged: Arrangement
     #: Whether it transposes the block.
     transposed: bool
+
+    def in_blocks(self, tall: int, wide: int, dtype: np.dtype) -> Arrangement:
+        whole = self.arranged
+        down, across = whole.launch.nest.kept[-2:]
+        down = _in_block(down, whole.launch.program, pitch_of(wide, dtype))
+        rows, run, block, piece = (across, down, wide, tall) if self.transposed else (down, across, tall, wide)
+        tasks = whole.tasks * -(-rows.size // block) * -(-run.size // piece)
+        return replace(whole, rows=rows, run=run, block=block, piece=piece, tasks=tasks)
 
     def table(self, kernel: int, table: int, workspace: int) -> EpilogueTable:
         names = self.arranged.launch.program.names
@@ -136,20 +161,19 @@ class Epilogue(Struct, frozen=True):
         )
 
 
-def finishing(program: Program, views: Views, nest: Nest, block: tuple[int, int], dtype: np.dtype) -> Epilogue:
-    """For blocks of the last two axes of `nest`."""
-    (tall, wide), product, slots = block, program.names.index("product"), len(program.slots)
-
-    def for_map(axis: Axis, in_block: int) -> Axis:
-        return Axis(axis.size, (*axis.strides[:product], in_block, *axis.strides[product + 1 : slots]))
-
-    outer = [for_map(axis, 0) for axis in nest.kept[:-2] if axis.size > 1]
-    down, across = for_map(nest.kept[-2], pitch_of(wide, dtype)), for_map(nest.kept[-1], 1)
+def finishing(program: Program, views: Views, nest: Nest, dtype: np.dtype) -> Epilogue:
+    """For the last two axes of `nest` as one block. `Epilogue.in_blocks` divides them."""
+    slots, buffers = (
+        len(program.slots),
+        [NO_MEMORY if name == "product" else views[name].buffer for name in program.names],
+    )
+    down, across = nest.kept[-2:]
+    kept = [Axis(axis.size, axis.strides[:slots]) for axis in nest.kept[:-2] if axis.size > 1]
+    kept += _in_block(down, program, pitch_of(across.size, dtype)), _in_block(across, program, 1)
+    launch = Launch(program, tuple(buffers), Nest(nest.offsets, kept, []), 1, (0,) * slots)
     transposed = down.strides[0] == 1 and across.strides[0] != 1
-    buffers = tuple([NO_MEMORY if name == "product" else views[name].buffer for name in program.names])
-    launch = Launch(program, buffers, Nest(nest.offsets, [*outer, down, across], []), 1, (0,) * slots)
-    shape = (across, down, wide, tall) if transposed else (down, across, tall, wide)
-    return Epilogue(arrange.in_blocks(launch, outer, *shape, transposed), transposed)
+    rows, run = kept[-2:][:: -1 if transposed else 1]
+    return Epilogue(arrange.in_blocks(launch, kept[:-2], rows, run, rows.size, run.size, transposed), transposed)
 
 
 def block_table(

@@ -19,7 +19,7 @@ from dispatch.impls.lowering.views import Axis, Nest, View, merged, volume
 from dispatch.impls.numba.planning import blocking
 from dispatch.impls.numba.planning.arrange import CPU
 from dispatch.impls.numba.planning.blocking import Axes, Epilogue, Registers
-from dispatch.impls.numba.planning.work import LaunchWork, work_of
+from dispatch.impls.numba.planning.work import LaunchWork, amounts_of
 from dispatch.impls.numba.tables import PRODUCT_AT, FactorAxis, ProductTable
 
 NHWC = (0, 2, 3, 1)
@@ -48,7 +48,7 @@ def _with_readable_rows(lowered: Lowered, types: Types) -> products.Contraction:
     """The tile reads A in the factors' type, contiguous along the inner axis, with no padding to guard against."""
     x = lowered.descs[0]
     if lowered.step.op == "conv2d":
-        return products.of_conv(lowered, readable_image(lowered, lowered.step.attr("padding"), types))
+        return products.of_conv(lowered, readable_image(lowered, lowered.attrs["padding"], types))
     if x.dtype == types.factor and (x.strides[-1] == 1 or x.shape[-1] == 1):
         return products.of_matmul(lowered)
     return products.of_matmul(lowered, elementwise.packed_in_order(lowered, 0, types.factor, tuple(range(x.ndim))))
@@ -96,12 +96,17 @@ class Product(Struct, frozen=True):
     registers: Registers
     #: The packed B, along the batch axes that it moves along.
     b: View
+    epilogue: Epilogue
+    #: The work that does not depend on the blocks, and the blocks that a task may have.
+    amounts: dict[str, float]
+    blocks: Sequence[tuple[int, int, int, int]]
 
 
 def product_of(problem: Problem) -> Product:
     lowered, types = Lowered(problem, CPU), products.types_of(problem)
     space = _with_readable_rows(lowered, types)
-    axes = blocking.sorted_axes(space, products.epilogue(lowered.signature))
+    program = products.epilogue(lowered.signature)
+    axes = blocking.sorted_axes(space, program)
     batch = tuple([Axis(axis.size, axis.strides[-1:]) for axis in axes.batch if axis.strides[-1]])
     others = tuple([Axis(axis.size, axis.strides[-1:]) for axis in (axes.columns, *axes.inner)])
     packing = _panels(problem.operands[1], types.factor, batch, others)
@@ -109,7 +114,13 @@ def product_of(problem: Problem) -> Product:
     sizes = volume(axes.batch), volume(axes.rows), axes.columns.size, volume(axes.inner)
     registers = blocking.for_rows(blocking.registers_for(sizes[2], types.accumulator), sizes[1])
     b = View(start.buffer, start.offset, packing.options[2].strides[: len(batch)])
-    return Product(lowered, types, space.views, axes, sizes, registers, b)
+    batches, rows, columns, inner = sizes
+    nest = Nest(axes.offsets[:-2], [*axes.batch, Axis(rows, axes.rows[-1].strides), axes.columns], [])
+    epilogue = blocking.finishing(program, space.views, nest, types.accumulator)
+    tiles = batches * -(-rows // registers.rows) * -(-columns // registers.width)
+    amounts = amounts_of(epilogue.arranged) | blocking.sums_amounts(tiles, inner, registers)
+    blocks = blocking.blocks_of(sizes, types.accumulator.itemsize, registers)
+    return Product(lowered, types, space.views, axes, sizes, registers, b, epilogue, amounts, blocks)
 
 
 class Tiling(Struct, frozen=True):
@@ -118,26 +129,15 @@ class Tiling(Struct, frozen=True):
     product: Product
     tall: int
     wide: int
-    epilogue: Epilogue
+    work: LaunchWork
 
 
 def tiling(product: Product, threads: int) -> Tiling:
-    axes, (batches, rows, columns, inner), dtype = product.axes, product.sizes, product.types.accumulator
-    block = blocking.block_of(rows, columns, inner, batches, dtype.itemsize, product.registers, threads)
-    nest = Nest(axes.offsets[:-2], [*axes.batch, Axis(rows, axes.rows[-1].strides), axes.columns], [])
-    program = products.epilogue(product.lowered.signature)
-    return Tiling(product, *block, blocking.finishing(program, product.views, nest, block, dtype))
-
-
-def tile_work(tiled: Tiling) -> LaunchWork:
-    product, finish = tiled.product, work_of(tiled.epilogue.arranged)
-    (batches, rows, columns, inner), registers, size = product.sizes, product.registers, product.types.factor.itemsize
-    tiles = batches * -(-rows // registers.rows) * -(-columns // registers.width)
-    amounts = finish.amounts | blocking.sums_amounts(tiles, inner, registers)
-    edges = rows * -(-columns // tiled.wide) + columns * -(-rows // tiled.tall)
-    amounts["bytes of block edges"] = batches * inner * size * edges
+    (batches, rows, columns, inner), size = product.sizes, product.types.factor.itemsize
+    tasks, _, tall, wide = blocking.soonest(product.blocks, threads)
+    edges = batches * inner * size * (rows * -(-columns // wide) + columns * -(-rows // tall))
     footprint = batches * size * (inner * columns + rows * columns + rows * product.axes.inner[-1].size)
-    return LaunchWork(finish.tasks, footprint, amounts)
+    return Tiling(product, tall, wide, LaunchWork(tasks, footprint, product.amounts | {"bytes of block edges": edges}))
 
 
 def _segments(inner: Sequence[Axis], itemsize: int) -> tuple[int, list[int]]:
@@ -180,7 +180,7 @@ def table(tiled: Tiling, kernels: tuple[int, int], finish: CpuLaunch) -> tuple[l
 
     block = blocking.block_table(kernels, types, registers, inner, run, rows, wide)
     block.totals, block.segments = tall * block.pitch, segments
-    if batches == 1 and not tiled.epilogue.transposed:
+    if batches == 1 and not product.epilogue.transposed:
         block.result_stride = axes.rows[-1].strides[0] * types.result.itemsize
         block.result_bytes = wide * types.result.itemsize
     starts, block_at, finish_at, end = blocking.workspace_areas(
@@ -214,5 +214,5 @@ def table(tiled: Tiling, kernels: tuple[int, int], finish: CpuLaunch) -> tuple[l
         starts=starts,
         block=block_at,
     )
-    epilogue = tiled.epilogue.table(finish.kernel, segments + WORD_BYTES * len(lists), finish_at)
+    epilogue = product.epilogue.table(finish.kernel, segments + WORD_BYTES * len(lists), finish_at)
     return [*words(block), *words(epilogue), *words(own), *lists, *finish.table], end

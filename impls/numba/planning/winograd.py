@@ -11,6 +11,7 @@ sooner. So a call in which any output is not finite is done again as a direct pr
 import math
 from collections.abc import Sequence
 from functools import cache, lru_cache, reduce
+from typing import Any
 
 import numpy as np
 from msgspec import Struct
@@ -30,7 +31,7 @@ from dispatch.impls.lowering.views import Axis, Nest, View, constant_view
 from dispatch.impls.numba.planning import blocking, matrix
 from dispatch.impls.numba.planning.arrange import CPU
 from dispatch.impls.numba.planning.blocking import Epilogue, Registers
-from dispatch.impls.numba.planning.work import LaunchWork, work_of
+from dispatch.impls.numba.planning.work import LaunchWork, amounts_of
 from dispatch.impls.numba.tables import PRODUCT_AT, WantedLine, WinogradTable
 
 #: For each side of a patch's outputs, where the polynomials are evaluated. Points near 1 in size lose the fewest bits.
@@ -102,6 +103,9 @@ class Convolution(Struct, frozen=True):
     groups: int
     group_panels: int
     wide: int
+    epilogue: Epilogue
+    #: The work of the epilogue.
+    amounts: dict[str, float]
 
 
 class Patches(Struct, frozen=True):
@@ -119,30 +123,44 @@ class Patches(Struct, frozen=True):
     tall: int
     parts: int
     shares: int
-    epilogue: Epilogue
 
 
-@lru_cache(maxsize=256)
-def _division(
-    lines: int, across: int, inputs: int, groups: int, wide: int, side: int, registers: Registers, threads: int
-) -> tuple[int, int, int, int, int]:
-    """The fields of `Patches` from `strip` to `shares` that let the busiest thread end soonest."""
-    room, points, options = host.facts().l2_bytes, (side + 2) ** 2, []
-    for strip in {blocking.even_parts(across, most, 1) for most in (6, 7, 12, 18, 30)}:
-        strips = lines * -(-across // strip)
-        for parts in {-(-strips // max(most // strip, 1)) for most in (12, 18, 24, 30, 36, 42, 48, 60, 72, 96)}:
-            tall = -(-strips // parts) * strip
-            rows = -(-tall // (height := blocking.for_rows(registers, tall).rows)) * height
-            for shares in {min(1 << power, groups) for power in range(threads.bit_length() + 1)}:
-                columns = -(-groups // shares) * wide
-                own, weights = 4 * points * tall * (inputs + wide), 4 * points * inputs * columns
-                # In cycles: two vector products in each, and what does not stay in L2 arrives at 32 bytes in each.
-                cycles = points * inputs * (rows * columns / 2 + 4 * tall) / registers.lanes + tall / strip * columns
-                cycles += (weights * (own + weights > room * 3 / 4) + own * columns / wide * (own > room / 2)) / 32
-                # Half a task more for threads that do not start or run evenly.
-                turns = -(-parts * shares // threads) + (threads > 1) / 2
-                options.append((turns * cycles, strip, strips, tall, parts, shares))
-    return min(options)[1:]
+@lru_cache(maxsize=1024)
+def _task_cycles(strip: int, strips: int, share: int, channels: tuple[int, int, int], registers: Registers) -> float:
+    """For a task of some strips, and `share` groups of output channels. `channels` has the side of a patch's outputs,
+    the input channels and the channels of a group.
+    """
+    (side, inputs, wide), room, tall = channels, host.facts().l2_bytes, strips * strip
+    points, columns, height = (side + 2) ** 2, share * wide, blocking.for_rows(registers, tall).rows
+    own, weights = 4 * points * tall * (inputs + wide), 4 * points * inputs * columns
+    # Two vector products in each cycle, and what does not stay in L2 arrives at 32 bytes in each.
+    cycles = (
+        points * inputs * (-(-tall // height) * height * columns / 2 + 4 * tall) / registers.lanes + strips * columns
+    )
+    return cycles + (weights * (own + weights > room * 3 / 4) + own * share * (own > room / 2)) / 32
+
+
+@lru_cache(maxsize=1024)
+def _strips(across: int) -> list[tuple[int, int, set[int]]]:
+    """The patches that a strip may have, each with the strips in a line, and the strips that a task may have."""
+    lengths = {blocking.even_parts(across, most, 1) for most in (6, 7, 12, 18, 30)}
+    most_patches = (12, 18, 24, 30, 36, 42, 48, 60, 72, 96)
+    return [(strip, -(-across // strip), {max(most // strip, 1) for most in most_patches}) for strip in lengths]
+
+
+def _divisions(own: Convolution, threads: int) -> list[tuple[Any, ...]]:
+    """The tasks and the cycles of each way to divide it, and then the fields of `Patches` from `strip` to `shares`."""
+    side, (batch, _, height, width), groups = own.side, own.result, own.groups
+    lines, channels, options = batch * -(-height // side), (side, own.shape[1], own.wide), []
+    all_shares = {min(1 << power, groups) for power in range(threads.bit_length() + 1)}
+    for strip, in_line, in_task in _strips(-(-width // side)):
+        strips = lines * in_line
+        for parts in {-(-strips // most) for most in in_task}:
+            each = -(-strips // parts)
+            for shares in all_shares:
+                cycles = _task_cycles(strip, each, -(-groups // shares), channels, own.registers)
+                options.append((parts * shares, cycles, strip, strips, each * strip, parts, shares))
+    return options
 
 
 def _pack_weights(launches: Launches, source: View, start: View, packing: Packing) -> None:
@@ -184,21 +202,20 @@ def convolution_of(problem: Problem, side: int) -> Convolution:
     size = (side + 2) ** 2 * groups * wide * shape[1]
     weights = lowered.packed(1, Packing(_pack_weights, problem.operands[1], F32, size, (side, registers.width, groups)))
     image, views = matrix.readable_image(lowered, (0, 0), types), products.conv_outputs(lowered)
+    program = products.epilogue(lowered.signature)
+    slots = [views.get(name) or constant_view(0, 4) for name in program.names]
+    strides = list(zip(*[view.strides for view in slots], strict=True))
+    nest = Nest(tuple([view.offset for view in slots]), [Axis(result[n], strides[n]) for n in matrix.NHWC], [])
+    epilogue = blocking.finishing(program, views, nest, F32)
+    division = registers, groups, group_panels, wide
     return Convolution(
-        lowered, types, side, image, views, weights, shape, result, registers, groups, group_panels, wide
+        lowered, types, side, image, views, weights, shape, result, *division, epilogue, amounts_of(epilogue.arranged)
     )
 
 
 def patches_of(own: Convolution, threads: int) -> Patches:
-    side, (batch, _, height, width) = own.side, own.result
-    lines, across = batch * -(-height // side), -(-width // side)
-    division = _division(lines, across, own.shape[1], own.groups, own.wide, side, own.registers, threads)
-    program = products.epilogue(own.lowered.signature)
-    slots = [own.views.get(name) or constant_view(0, 4) for name in program.names]
-    axes = [Axis(own.result[axis], tuple([view.strides[axis] for view in slots])) for axis in matrix.NHWC]
-    nest = Nest(tuple([view.offset for view in slots]), axes, [])
-    epilogue = blocking.finishing(program, own.views, nest, (division[0] * side, own.wide), F32)
-    return Patches(own, blocking.for_rows(own.registers, division[2]), *division, epilogue)
+    division = blocking.soonest(_divisions(own, threads), threads)[2:]
+    return Patches(own, blocking.for_rows(own.registers, division[2]), *division)
 
 
 def patches_work(patches: Patches) -> LaunchWork:
@@ -207,7 +224,7 @@ def patches_work(patches: Patches) -> LaunchWork:
     points, count = (own.side + 2) ** 2, batch * -(-height // own.side) * -(-width // own.side)
     panels = -(-outputs // registers.width)
     tiles = points * panels * patches.parts * -(-count // (patches.parts * registers.rows))
-    amounts = work_of(patches.epilogue.arranged).amounts | blocking.sums_amounts(tiles, inputs, registers)
+    amounts = own.amounts | blocking.sums_amounts(tiles, inputs, registers)
     amounts["bytes of block edges"] = 4 * points * inputs * (count * own.groups + outputs * patches.parts)
     amounts["elements transformed"] = points * count * (inputs * patches.shares + panels * registers.width)
     amounts["patch points"] = points * count * (patches.shares + own.groups)
@@ -241,7 +258,7 @@ def table(
         finish.workspace_bytes,
     )
     # Pixels are prefetched if they are unlikely to be in the cache, and lie one after the other.
-    size, (top, left) = own.types.result.itemsize, own.lowered.step.attr("padding")
+    size, (top, left) = own.types.result.itemsize, own.lowered.attrs["padding"]
     far = 4 * math.prod(own.shape) + size * math.prod(own.result) > host.facts().l3_bytes // 8
     numbers = WinogradTable(
         input_transform=transforms[0],
@@ -282,5 +299,5 @@ def table(
         sums=sums,
         lines=lines,
     )
-    epilogue = patches.epilogue.table(finish.kernel, block.segments + WORD_BYTES * len(zeros), finish_at)
+    epilogue = own.epilogue.table(finish.kernel, block.segments + WORD_BYTES * len(zeros), finish_at)
     return [*words(block), *words(epilogue), *words(numbers), *zeros, *finish.table], end

@@ -1,6 +1,5 @@
 """The terms of launches on a CPU."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -33,6 +32,10 @@ def _per_element(program: Program, variant: Variant) -> tuple[int, int, int, int
 
 
 def work_of(arranged: Arrangement) -> LaunchWork:
+    return LaunchWork(arranged.tasks, arranged.launch.footprint, amounts_of(arranged))
+
+
+def amounts_of(arranged: Arrangement) -> dict[str, float]:
     program, variant = arranged.launch.program, arranged.variant
     each, per_row, nbytes, strided, shuffled = _per_element(program, variant)
     rows, runs_in_row = volume(arranged.outer) * arranged.rows.size, volume(arranged.runs)
@@ -51,25 +54,27 @@ def work_of(arranged: Arrangement) -> LaunchWork:
     if strided or shuffled:
         amounts["strided elements"] = elements * strided
         amounts["transposed elements" if TRANSPOSED in variant.modes else "shuffled elements"] = elements * shuffled
-    return LaunchWork(arranged.tasks, arranged.launch.footprint, amounts)
+    return amounts
 
 
 def threaded_terms(launches: Sequence[LaunchWork], threads: int) -> dict[str, float]:
     """What the busiest thread does, and what they all share."""
     facts = host.facts()
-    terms: defaultdict[str, float] = defaultdict(float, calls=1, launches=len(launches))
+    terms: dict[str, float] = {}
     for work in launches:
-        used = min(threads, work.tasks)
-        share = -(-work.tasks // used) / work.tasks
-        for name, amount in work.amounts.items():
-            terms[name] += amount * share
-        if used > 1:
-            terms["parallel launches"] += 1
-            terms["threads woken"] += used - 1
+        if (used := min(threads, work.tasks)) == 1:
+            share, own = 1.0, work.amounts.copy()
+        else:
+            share = -(-work.tasks // used) / work.tasks
+            own = dict(zip(work.amounts, map(share.__mul__, work.amounts.values()), strict=True))
+            own["parallel launches"], own["threads woken"] = 1, used - 1
         # A cache that holds part of the data serves about that part.
         if (beyond := work.nbytes * share - facts.l2_bytes / 2) > 0:
-            terms["bytes beyond L2"] += beyond
+            own["bytes beyond L2"] = beyond
             if (beyond := work.nbytes - facts.l3_bytes / 2) > 0:
-                terms["bytes beyond L3"] += beyond * share
-                terms["bytes beyond L3, all threads"] += beyond
+                own["bytes beyond L3"], own["bytes beyond L3, all threads"] = beyond * share, beyond
+        for name in terms.keys() & own.keys() if terms else ():
+            own[name] += terms[name]
+        terms |= own
+    terms["calls"], terms["launches"] = 1, len(launches)
     return terms

@@ -51,6 +51,7 @@ def _method() -> int:
 
 def _device_words(launch: DeviceLaunch, descs: Sequence[TensorDesc], driver: int, flushes: bool) -> list[int]:
     head = DeviceLaunchTable(
+        enqueue=kernels.named("runner", "enqueue"),
         driver=driver,
         kernel=launch.kernel,
         slots=len(launch.buffers),

@@ -1,16 +1,16 @@
 """How a launch runs on a device: the vector width, and how work-items and groups divide the rows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dispatch.core.desc import HOST, TensorDesc
+from dispatch.core.desc import HOST, Shape, TensorDesc
 from dispatch.core.device import DeviceFacts
 from dispatch.impls.lowering.lowered import Launch
-from dispatch.impls.lowering.views import Axis, Nest, volume
+from dispatch.impls.lowering.views import Axis, Nest, View, volume
 from dispatch.impls.opencl.planning import sizes
 
 # How a tensor lies along the lanes of a vector.
@@ -42,7 +42,7 @@ class Gpu(NamedTuple):
     def fp64(self) -> bool:
         return self.facts.fp64
 
-    def fuses(self, nest: Nest, stores_elements: bool) -> bool:
+    def fuses(self, shape: Shape, reduced: Collection[int], lead: View, stores_elements: bool) -> bool:
         return not self.splits
 
     def piece_length(self, nest: Nest) -> int:
