@@ -17,7 +17,7 @@ from dispatch.eager.primitive import Descriptor, Primitive
 from dispatch.eager.resolve import RESULT
 from dispatch.heuristics.model.store import load_model
 from dispatch.ops import *  # noqa: F403
-from dispatch.selection.descriptor import Candidate
+from dispatch.selection.candidates import Candidate
 from dispatch.selection.explain import list_devices
 from dispatch.selection.forcing import exclude, force, precision
 from dispatch.selection.registry import get_num_threads, register, set_num_threads

@@ -31,6 +31,8 @@ settings.load_profile("seeded")
 
 import dispatch as dp  # noqa: E402
 from dispatch.core import files, host  # noqa: E402
+from dispatch.impls.numba.runtime import loading  # noqa: E402
+from dispatch.impls.opencl.backend import OpenClBackend  # noqa: E402
 from dispatch.tensor import devices  # noqa: E402
 
 # As if the machine had this many cores. Fewer than six threads never reach the pool's second level of wake-ups.
@@ -118,3 +120,13 @@ def python(tmp_path):
 def torch():
     """PyTorch is too large for the extra `test`. CI installs it."""
     return pytest.importorskip("torch")
+
+
+@pytest.fixture(autouse=True)
+def unit_tests_have_no_compiler_and_no_driver(request, monkeypatch):
+    def no_device(self, wanted):
+        raise dp.Unimplemented("work on a device", {"opencl": "unit tests load no driver"})
+
+    if request.path.parent.name == "unit":
+        monkeypatch.setattr(loading, "address", lambda key, define: pytest.fail(f"a unit test needs the kernel {key}"))
+        monkeypatch.setattr(OpenClBackend, "find_device", no_device)

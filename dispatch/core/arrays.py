@@ -157,5 +157,5 @@ def allocator(desc: TensorDesc) -> Callable[[], np.ndarray]:
     strides, nbytes = tuple([stride * size for stride in raw.strides]), math.prod(shape) * size
     if not POOLED_BYTES <= nbytes <= pool.capacity:
         return partial(np.empty, shape, dtype) if len(shape) < 2 else partial(_laid_out, shape, dtype, None, 0, strides)
-    nbytes, take = pool.size_class(nbytes), pool.take
-    return lambda: np.ndarray(shape, dtype, take(nbytes), 0, strides)
+    take = pool.taker(pool.size_class(nbytes))
+    return lambda: np.ndarray(shape, dtype, take(), 0, strides)

@@ -191,8 +191,10 @@ class TensorDesc(_Fields):
         raw = self.padded()
         if 0 in raw.shape:
             return 0, 0
+        # The negative and the positive reaches, from their sum and the sum of their sizes.
         reaches = [(size - 1) * stride for size, stride in zip(raw.shape, raw.strides, strict=True)]
-        return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + 1
+        total, spread = sum(reaches), sum(map(abs, reaches))
+        return (total - spread) // 2, (total + spread) // 2 + 1
 
     def padded(self) -> "TensorDesc":
         """The same memory as a plain tensor, in which a blocked channel axis is two: blocks, then lanes."""

@@ -64,15 +64,12 @@ class DeviceFacts(Struct, frozen=True, cache_hash=True, omit_defaults=True):
         return nbytes >= 2 * STAGED_BYTES and self.kind == "gpu" and not self.shares_memory
 
 
-class Stored:
+class Stored(Struct, eq=False, weakref=True):
     """A tensor's description and memory: a NumPy array on the host, or a device's memory and an offset in elements."""
 
-    __slots__ = ("data", "desc", "offset")
-
-    def __init__(self, desc: TensorDesc, data: Any, offset: int = 0) -> None:
-        self.desc = desc
-        self.data = data
-        self.offset = offset
+    desc: TensorDesc
+    data: Any
+    offset: int = 0
 
 
 class Device(ABC):

@@ -55,8 +55,8 @@ class BaseImplementation(ABC):
     in_place: bool = False
     #: Whether those post-ops may take the value of any earlier step, and store their own.
     takes_graphs: bool = False
-    #: Whether all instances of its class take the same problems, so that the adapter asks only one of them.
-    shares_routes: bool = False
+    #: Implementations with the same word here declare the same, so the adapter works out one route for them all.
+    route_group: str = ""
     #: Where the kernel's tensors live. None is the host.
     device: Device | None = None
     #: The facts of that device. An implementation that has only these can be priced, and no driver is loaded.

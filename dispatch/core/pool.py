@@ -1,5 +1,7 @@
 """A pool of memory blocks, whose size follows what was recently in use."""
 
+import itertools
+import sys
 import weakref
 from collections.abc import Callable
 from sys import getrefcount
@@ -14,7 +16,7 @@ RECENT = 4
 
 
 def _references_when_unused() -> int:
-    """What `take` sees of a holder that only the pool refers to. It differs between versions of Python."""
+    """What a taker sees of a holder that only the pool refers to. It differs between versions of Python."""
     recent = [(0, object())]
     for _, holder in recent:
         return getrefcount(holder)
@@ -22,6 +24,8 @@ def _references_when_unused() -> int:
 
 
 _UNUSED = _references_when_unused()
+#: Without the GIL, a thread may not see at once the reference that another has taken.
+_COUNTS_ARE_EXACT = getattr(sys, "_is_gil_enabled", lambda: True)()
 
 
 class _Loan(weakref.ref[Any]):
@@ -56,7 +60,7 @@ class Pool:
         """`watched` gives the part of a holder whose end ends the loan."""
         self.capacity, self.slack = capacity, slack
         self._make, self._wrap, self._watched = make, wrap, watched
-        #: The size that was asked for, and the holder. Their blocks count as in use until the next full `take`.
+        #: The size that was asked for, and the holder. Their blocks count as in use until the next `_lend`.
         self._recent: list[tuple[int, Any]] = []
         #: Idle blocks by size, and the loans that the pool wants back. Both have the oldest first.
         self._idle: dict[int, list[Any]] = {}
@@ -65,7 +69,9 @@ class Pool:
         self._ended: list[_Loan] = []
         self._on_end = self._ended.append
         self._idle_bytes = self._lent_bytes = self._in_use = self._asked = 0
-        self._peak = self._earlier_peak = self._requests = 0
+        self._peak = self._earlier_peak = 0
+        #: Gives 0 for the last request of each period.
+        self._requests = itertools.cycle(range(PERIOD - 1, -1, -1))
         self._lock = fork_safe_lock()
 
     @staticmethod
@@ -84,35 +90,44 @@ class Pool:
         """The objects that hold a block now. It takes no lock, so that a forked child can ask at once."""
         return [loan() for loan in (*self._lent, *self._given_away)]
 
-    def take(self, nbytes: int) -> Any:
-        """An object from `wrap`, with a block of at least `nbytes`."""
-        with self._lock:
-            self._requests = requests = self._requests + 1
-            if requests % PERIOD:
+    def taker(self, nbytes: int) -> Callable[[], Any]:
+        """A function that gives an object from `wrap`, with a block of at least `nbytes`."""
+        requests = self._requests
+
+        def take() -> Any:
+            # This needs no lock. A thread refers to a holder before it counts, so of two that try it, neither gets it.
+            if more := next(requests):
                 for asked, holder in self._recent:
                     if asked == nbytes and getrefcount(holder) == _UNUSED:
                         return holder
-            holder = None
-            self._take_back()
-            if not self._requests % PERIOD:
-                self._earlier_peak, self._peak = self._peak, self._asked
-                self._trim(self._allowed(0))
-            asked = nbytes
-            if self._asked + asked > self._peak:
-                self._peak = self._asked + asked
-            if nbytes not in self._idle:
-                nbytes = self._find_room(nbytes)
-            block = self._pop(nbytes) if nbytes in self._idle else self._new(nbytes)
-            holder = self._wrap(block)
+                holder = None
+            with self._lock:
+                return self._lend(nbytes, ends_period=not more)
+
+        return take
+
+    def _lend(self, nbytes: int, ends_period: bool) -> Any:
+        self._take_back()
+        if ends_period:
+            self._earlier_peak, self._peak = self._peak, self._asked
+            self._trim(self._allowed(0))
+        asked = nbytes
+        if self._asked + asked > self._peak:
+            self._peak = self._asked + asked
+        if nbytes not in self._idle:
+            nbytes = self._find_room(nbytes)
+        block = self._pop(nbytes) if nbytes in self._idle else self._new(nbytes)
+        holder = self._wrap(block)
+        if _COUNTS_ARE_EXACT:
             self._recent.append((asked, holder))
-            loan = _Loan(self._watched(holder), self._on_end)
-            loan.block, loan.nbytes, loan.asked = block, nbytes, asked
-            self._lent[loan] = None
-            self._lent_bytes += nbytes
-            self._in_use += nbytes
-            self._asked += asked
-            while self._lent_bytes + self._idle_bytes > self.capacity and self._lent:
-                self._give_away(loan if nbytes > self.capacity and loan in self._lent else next(iter(self._lent)))
+        loan = _Loan(self._watched(holder), self._on_end)
+        loan.block, loan.nbytes, loan.asked = block, nbytes, asked
+        self._lent[loan] = None
+        self._lent_bytes += nbytes
+        self._in_use += nbytes
+        self._asked += asked
+        while self._lent_bytes + self._idle_bytes > self.capacity and self._lent:
+            self._give_away(loan if nbytes > self.capacity and loan in self._lent else next(iter(self._lent)))
         return holder
 
     def clear(self) -> None:

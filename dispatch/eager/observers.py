@@ -13,7 +13,8 @@ from typing import Any, Protocol
 from dispatch.core.desc import HOST
 from dispatch.core.locks import after_fork, fork_safe_lock
 from dispatch.heuristics.model import perflog
-from dispatch.selection.descriptor import BaseDescriptor, Candidate
+from dispatch.selection.candidates import Candidate
+from dispatch.selection.descriptor import BaseDescriptor
 
 logger = logging.getLogger("dispatch")
 

@@ -22,7 +22,8 @@ from dispatch.eager import observers, overlap
 from dispatch.eager.executor import Run, executable
 from dispatch.eager.values import ComparedBeyondRange, preparations, regular, storage
 from dispatch.selection import adapter, explain, registry
-from dispatch.selection.descriptor import BaseDescriptor, Candidate, helper
+from dispatch.selection.candidates import Candidate, helper
+from dispatch.selection.descriptor import BaseDescriptor
 from dispatch.tensor import Tensor, transfers
 from dispatch.tensor.operands import SCALARS, checked_target, coerce, desc_of, is_irregular
 

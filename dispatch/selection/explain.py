@@ -11,7 +11,8 @@ from dispatch.core.desc import HOST
 from dispatch.core.errors import Unimplemented
 from dispatch.heuristics.model import store
 from dispatch.impls.backends import BACKENDS
-from dispatch.selection.descriptor import BaseDescriptor, Candidate
+from dispatch.selection.candidates import Candidate
+from dispatch.selection.descriptor import BaseDescriptor
 
 
 def list_devices() -> list[dict[str, Any]]:

@@ -64,8 +64,6 @@ class Tensor(Stored):
     Tensors come from `reorder`, `to_device`, `empty`, `constant` and `Tensor.from_physical`, and from ops on tensors.
     """
 
-    __slots__ = ("__weakref__",)
-
     @property
     def shape(self) -> Shape:
         return self.desc.shape
@@ -263,6 +261,9 @@ class Tensor(Stored):
         if self.device != HOST and self.size > np.get_printoptions()["threshold"]:
             return f"{head})"
         return f"{head},\n{np.array2string(self._values(), separator=', ')})"
+
+    def __copy__(self) -> Any:
+        return _restore(self._values(), self.desc)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self._values(), self.desc)

@@ -17,10 +17,9 @@ from dispatch.impls.backends import NATIVE
 from dispatch.tensor import devices
 
 
-class Borrowed(Stored):
+class Borrowed(Stored, kw_only=True):
     """A host array that a device works on in place."""
 
-    __slots__ = ("array", "written")
     array: np.ndarray
     written: bool
 
@@ -97,11 +96,7 @@ def _borrow(array: np.ndarray, desc: TensorDesc, others: list[Any], written: boo
     if any(type(other) is Borrowed and np.may_share_memory(other.array, array) for other in others):
         return None
     memory = devices.find(desc.device).borrow(array)
-    if memory is None:
-        return None
-    borrowed = Borrowed(desc, memory)
-    borrowed.array, borrowed.written = array, written
-    return borrowed
+    return None if memory is None else Borrowed(desc, memory, array=array, written=written)
 
 
 def release(tensor: Any) -> None:

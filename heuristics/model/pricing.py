@@ -69,9 +69,9 @@ class Pricer:
         except KeyError:
             return sum([amount * rates.get(name, math.inf) for name, amount in work.terms.items() if amount])
 
-    def floor(self, floor: Floor, revision: int) -> tuple[float, float]:
-        """The seconds of a host implementation's floor: for a call, and for each operation."""
-        rates = self.rates(Work(host.facts(), floor.cost, revision, {})) or {}
+    def floor(self, floor: Floor, facts: Facts, revision: int) -> tuple[float, float]:
+        """The seconds of an implementation's floor: for a call, and for each operation."""
+        rates = self.rates(Work(facts, floor.cost, revision, {})) or {}
         fixed, each = (
             sum(n * rates.get(name, 0.0) for name, n in terms.items())
             for terms in (floor.per_call, floor.per_operation or {})

@@ -26,7 +26,7 @@ from dispatch.heuristics.model import perflog
 from dispatch.heuristics.model.perflog import Log, Record, Writer
 from dispatch.heuristics.tuning import fitting, measuring, onednn, workloads
 from dispatch.selection import explain, registry
-from dispatch.selection.descriptor import Candidate
+from dispatch.selection.candidates import Candidate
 from dispatch.tensor import devices
 from dispatch.testing import comparing
 

@@ -11,7 +11,7 @@ from dispatch.core.desc import HOST
 from dispatch.core.errors import Unimplemented
 from dispatch.eager.primitive import Descriptor
 from dispatch.eager.text import Call
-from dispatch.selection.descriptor import Candidate
+from dispatch.selection.candidates import Candidate
 from dispatch.tensor.devices import synchronize
 from dispatch.testing import filling
 

@@ -42,7 +42,8 @@ class Threaded(BaseImplementation):
 
     layouts = None
     post_ops = None
-    in_place = takes_graphs = shares_routes = True
+    in_place = takes_graphs = True
+    route_group = "numba"
     #: What its name, and the name of its coefficients, have before the threading.
     algorithm = priced_like = ""
     #: Terms that no call stays under.

@@ -7,7 +7,7 @@ from typing import Any
 from dispatch.core.device import Device, DeviceFacts
 from dispatch.core.dtypes import F64
 from dispatch.core.errors import Unimplemented
-from dispatch.core.implementation import BaseImplementation, Terms
+from dispatch.core.implementation import BaseImplementation, Floor, Terms
 from dispatch.core.locks import importing
 from dispatch.core.op import OPS
 from dispatch.core.problem import Problem
@@ -26,7 +26,8 @@ Planned = tuple[Lowered, Sequence[Arrangement]]
 class OnDevice(BaseImplementation):
     layouts = None
     post_ops = None
-    in_place = takes_graphs = shares_routes = True
+    in_place = takes_graphs = True
+    route_group = "opencl"
     device_facts: DeviceFacts
 
     def __init__(self, variant: str, facts: DeviceFacts, device: Device | None, target: Gpu) -> None:
@@ -36,6 +37,11 @@ class OnDevice(BaseImplementation):
         return table.layouts_for(problem)
 
     def unsupported(self, problem: Problem) -> str | None:
+        if (key := (self.device_facts, "reason")) not in problem.memo:
+            problem.memo[key] = self._beyond_the_device(problem)
+        return problem.memo[key]
+
+    def _beyond_the_device(self, problem: Problem) -> str | None:
         descs, facts = problem.tensors, self.device_facts
         if reason := table.unsupported_dtype(problem, self.target):
             return reason
@@ -95,6 +101,13 @@ class Streaming(OnDevice):
     def priced_as(self, problem: Problem) -> str:
         return "opencl"
 
+    def floors(self, op: str) -> Sequence[Floor]:
+        """With one launch, a split does what opencl:direct does. Each operation is a load, and an instruction on it."""
+        each, splits = {"operations of the busiest unit": 2 / self.device_facts.units}, self.target.splits
+        return [Floor("opencl", {"calls": 1}, each, splits), Floor("opencl", {"calls": 1, "launches": 2}, each)][
+            : 1 + splits
+        ]
+
     def unsupported(self, problem: Problem) -> str | None:
         if (self.is_wide or self.target.splits) and not table.LOWERINGS[problem.op].has_rows(problem):
             return "it only differs from opencl:direct for reductions, norms and matrix products"
@@ -114,6 +127,9 @@ class Tiled(OnDevice):
     def __init__(self, side: int, facts: DeviceFacts, device: Device | None) -> None:
         super().__init__(f"tile{side}", facts, device, Gpu(facts, 256, splits=False))
         self.side = side
+
+    def floors(self, op: str) -> Sequence[Floor]:
+        return [Floor(self.name, {"calls": 1, "launches": 1})]
 
     def unsupported(self, problem: Problem) -> str | None:
         if reason := products.unsupported_by_tiles(problem) or super().unsupported(problem):

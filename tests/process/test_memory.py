@@ -67,7 +67,7 @@ def test_a_pool_lends_no_block_twice_and_keeps_its_bounds(steps, capacity):
     own, alive, peak = pool.Pool(bytearray, Holder, capacity, slack=3), [], 0
     for step in steps:
         if step > 0:
-            alive.append(own.take(step))
+            alive.append(own.taker(step)())
             alive[-1].asked = step
             assert step <= len(alive[-1].block) <= 2 * step
         elif alive:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -258,10 +258,12 @@ def arrange_all(launches: Sequence[Launch], descs: Sequence[TensorDesc], target:
 
 
 def shape_bytes(arranged: Arrangement) -> bytes:
-    def axes(given: Sequence[Axis]) -> list[dict[str, Any]]:
-        return [{"divisor": sizes.divisor(axis.size), "stride": axis.strides} for axis in given]
+    def axes(given: Sequence[Axis]) -> list[int]:
+        return [
+            n for axis in given for n in sizes.packed("Axis", divisor=sizes.divisor(axis.size), stride=axis.strides)
+        ]
 
-    return sizes.packed(
+    numbers = sizes.packed(
         "Shape",
         rows=volume(arranged.kept),
         length=volume(arranged.reduced),
@@ -274,3 +276,4 @@ def shape_bytes(arranged: Arrangement) -> bytes:
         kept=axes(arranged.kept),
         reduced=axes(arranged.reduced),
     )
+    return sizes.as_bytes(numbers)

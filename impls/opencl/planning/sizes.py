@@ -1,9 +1,10 @@
 """The struct in which a kernel gets the sizes of a launch. Its C declaration and its bytes both come from this file."""
 
-import struct
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
+
+import numpy as np
 
 #: The members of each struct: a name, a type, and for an array the macro that gives its length.
 STRUCTS: dict[str, Sequence[tuple[str, str, str]]] = {
@@ -43,23 +44,20 @@ def size_of(kind: str, **lengths: int) -> int:
     return sum(size_of(own, **lengths) * lengths.get(length, 1) for _, own, length in STRUCTS[kind])
 
 
-def _flatten(kind: str, value: dict[str, Any], numbers: list[int]) -> list[int]:
+def packed(kind: str, **members: Any) -> list[int]:
+    """The integers of a struct. A member that is a struct or an array is given as its integers."""
+    numbers: list[int] = []
     for name, own, length in STRUCTS[kind]:
-        items = value[name] if length else (value[name],)
-        if own in STRUCTS:
-            for item in items:
-                _flatten(own, item, numbers)
-        else:
-            numbers += items
+        numbers += members[name] if length or own in STRUCTS else (members[name],)
     return numbers
 
 
-def packed(kind: str, **members: Any) -> bytes:
-    """A member that is a struct is given as a dict."""
-    numbers = _flatten(kind, members, [])
-    return struct.pack(f"{len(numbers)}I", *[number & 0xFFFFFFFF for number in numbers])
+def as_bytes(numbers: Sequence[int]) -> bytes:
+    """Negative ones wrap, as a cast does."""
+    return np.array(numbers, np.int64).astype(np.uint32).tobytes()
 
 
-def divisor(size: int) -> dict[str, int]:
+@lru_cache(maxsize=1024)
+def divisor(size: int) -> list[int]:
     shift = (size - 1).bit_length()
-    return {"size": size, "magic": ((1 << shift) - size << 32) // size + 1, "shift": shift}
+    return packed("Divisor", size=size, magic=((1 << shift) - size << 32) // size + 1, shift=shift)

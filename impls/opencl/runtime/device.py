@@ -4,7 +4,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial, wraps
+from functools import wraps
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -182,7 +182,7 @@ class OpenClDevice(Device):
 
     def allocator(self, nbytes: int) -> Callable[[], Memory]:
         size = Pool.size_class(nbytes)
-        return partial(self.pool.take, size if size <= self.facts.max_allocation else nbytes)
+        return self.pool.taker(size if size <= self.facts.max_allocation else nbytes)
 
     def release_idle(self) -> None:
         self.pool.clear()

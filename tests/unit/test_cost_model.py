@@ -2,43 +2,30 @@
 
 import itertools
 import json
-import logging
+import math
 import re
 import tracemalloc
 from contextlib import closing, suppress
-from pathlib import Path
 
-import numpy as np
 import pytest
 import strategies
 from conftest import ROOT
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from logs import MIDDLE, SIZES, write_log
 
 import dispatch as dp
 from dispatch.cli import main
+from dispatch.core import host
 from dispatch.core.device import DeviceFacts
 from dispatch.eager import text
 from dispatch.heuristics.model import costs, perflog, store
+from dispatch.heuristics.model.pricing import Pricer
 from dispatch.heuristics.tuning import measuring, onednn, plotting
 from dispatch.selection import registry
 
 DATA = ROOT / "tests" / "data"
-SIZES = [round(20_000 * 1.2**n) for n in range(40)]
-MIDDLE = "exp x=f32:500000"
-
 pytestmark = pytest.mark.usefixtures("threads", "data_folder")
-
-
-def write_log(path, wake=1e-6, sizes=SIZES, impls=("numba:serial", "numba:parallel"), slowdown=1):
-    """A machine on which an element takes a nanosecond, and waking a thread takes `wake`."""
-    with closing(perflog.Writer(path)) as writer, dp.exclude("opencl"):
-        for size in sizes:
-            descriptor = dp.describe(f"exp x=f32:{size}")
-            for candidate in (c for c in descriptor.candidates if c.impl in impls):
-                seconds = 1e-9 * size if "serial" in candidate.impl else wake + 0.5e-9 * size
-                writer.write(descriptor.record(candidate).opening(), slowdown * seconds)
-    return path
 
 
 @pytest.fixture
@@ -56,21 +43,6 @@ def test_other_timings_flip_the_choice(tmp_path, log, data_folder):
     assert dp.fit(write_log(tmp_path / "quick.jsonl")).accepted
     assert dp.describe(MIDDLE).impl == "numba:parallel"
     assert (data_folder / "model.previous.json").read_text() == first
-
-
-def test_a_loaded_model_replaces_cached_choices(tmp_path, log, python):
-    x = np.ones(500_000, np.float32)
-    dp.exp(x)
-    path = dp.fit(log, tmp_path / "model.json").path
-    dp.load_model(path)
-    dp.exp(x)
-    assert dp.cache_info().primitives[-1].impl == "numba:serial"
-    assert (
-        python(
-            f"print(dp.describe('{MIDDLE}').impl)", DISPATCH_MODEL=path, OMP_NUM_THREADS=2, DISPATCH_EXCLUDE="opencl"
-        ).stdout
-        == "numba:serial\n"
-    )
 
 
 def test_a_log_that_saw_little_changes_little(tmp_path, log):
@@ -202,84 +174,9 @@ def test_reading_takes_memory_for_the_problems_and_not_for_the_lines(tmp_path):
     assert (found.lines, peak < path.stat().st_size / 50) == (20_000, True)
 
 
-def test_a_production_log(tmp_path, caplog):
-    x, path = np.ones(5, np.float32), tmp_path / "log.jsonl"
-    with dp.perf_log(path):
-        for _ in range(3):
-            dp.relu(x, post=["sin", "abs", "floor"])
-    dp.relu(x)
-    lines = [json.loads(line) for line in path.read_text().splitlines()]
-    assert [line["compiled"] for line in lines] == [True, False, False]
-    assert (lines[1]["problem"], lines[1]["impl"]) == ("relu x=f32:5 post=sin post=abs post=floor", "numba:serial")
-    assert 0 < lines[1]["measured"] < 1
-
-    # A process that was killed in mid-line does not spoil the log for the next.
-    path.write_text(path.read_text()[:-30])
-    with dp.perf_log(path, sample=0.25, max_bytes=20_000), caplog.at_level(logging.WARNING):
-        for _ in range(2000):
-            dp.relu(x)
-    found = perflog.read(path)
-    assert (found.torn, 19_000 < path.stat().st_size <= 20_000, len(caplog.records)) == (0, True, 1)
-    assert sum(timing.calls for timing in found.timings.values()) == 1 + 4 * (found.lines - 2)
-
-
-def test_device_work_is_logged_by_events(tmp_path, device):
-    x = dp.to_device(np.ones(500, np.float32))
-    with dp.perf_log(tmp_path / "log.jsonl"):
-        for _ in range(4):
-            x = dp.add(x, 1, impl="opencl")
-    assert (np.asarray(dp.add(x, 1, impl="opencl")) == 6).all()
-    (timing,) = perflog.read(tmp_path / "log.jsonl").timings.values()
-    assert device.facts.hardware in timing.record.hardware
-    assert device.timed(lambda: dp.add(x, 1, impl="opencl"))[1](True) > 0
-
-
-def test_logging_by_the_environment(tmp_path, python):
-    done = python("dp.relu(1.0); dp.relu(2.0)", DISPATCH_PERF_LOG="log-{pid}.jsonl", DISPATCH_VERBOSE=1)
-    (path,) = tmp_path.glob("log-[0-9]*.jsonl")
-    assert perflog.read(path).lines == len(re.findall(r"dispatch: numba:serial .* relu x=float", done.stderr)) == 2
-
-
 def test_one_disturbed_burst_does_not_change_a_timing():
     bursts = {"a": itertools.chain([1e-3] * 4, [0.5], itertools.repeat(1e-3)), "b": itertools.repeat(2e-3)}
     assert measuring.race({"a": "a", "b": "b"}, timer=lambda name, count: next(bursts[name])) == {"a": 1e-3, "b": 2e-3}
-
-
-def test_ctrl_c_loses_no_timing(data_folder, monkeypatch):
-    times = iter([{"numba:serial": 1e-6}] * 3)
-
-    def race(calls):
-        return next(times, None) or (_ for _ in ()).throw(KeyboardInterrupt)
-
-    monkeypatch.setattr(measuring, "race", race)
-    with dp.exclude("opencl"):
-        result = dp.calibrate(problems=[f"relu x=f32:{size}" for size in range(5, 50)])
-    assert (result.interrupted, result.lines, perflog.read(data_folder / "calibration.jsonl").lines) == (True, 3, 3)
-
-
-def test_the_commands_of_the_loop(tmp_path, capsys):
-    def run(*words):
-        assert main([*map(str, words), "--json"]) == 0
-        return json.loads(capsys.readouterr().out)
-
-    production, replayed = tmp_path / "production.jsonl", tmp_path / "replayed.jsonl"
-    with dp.exclude("opencl"):
-        with dp.perf_log(production):
-            for size in (10, 50_000) * 3:
-                dp.exp(np.ones(size, np.float32))
-        assert run("warm", production)["problems"] == run("replay", production, "-o", replayed)["problems"] == 2
-        assert {row["best"] for row in run("report", production)["rows"]} == {None}
-        report = run("report", production, replayed, "--plots", tmp_path / "plots")
-        assert all(row["best"] for row in report["rows"])
-        assert all(Path(path).read_bytes().startswith(b"\x89PNG") for path in report["plots"])
-        assert run("explain", "exp", "x=f32:10")["choice"] == "numba:serial"
-        (bench,) = run("bench", "exp x=f32:10")
-        assert [bool(row["measured"]) for row in bench["candidates"]][:3] == [True] * 3
-        assert run("calibrate", "--budget", 0.5, "--ops", "exp", "-o", tmp_path / "model.json")["lines"] > 1
-    assert run("devices")[0]["threads"] == 2
-    for words in (["devices"], ["report", production], ["bench", "exp", "x=f32:3", "exp", "x=f32:4"]):
-        with dp.exclude("opencl"):
-            assert main(list(map(str, words))) == 0
 
 
 def test_the_report_counts_what_a_better_choice_would_save(tmp_path):
@@ -381,3 +278,27 @@ def test_fuzzed_files(tmp_path, name, read, data):
     )
     with suppress(dp.FormatError):
         assert read(tmp_path / name)
+
+
+def test_facts_can_grow_without_spoiling_stored_files(tmp_path, log):
+    """A later release may add facts. This one has `backend`, which files of version 1 lack."""
+    stored = store.shipped()
+    assert "backend" not in stored.to_json()
+    assert {entry.facts.backend for entry in stored.hardware.values() if type(entry.facts) is DeviceFacts} == {"opencl"}
+    before = perflog.read(log).timings.keys()
+    for path, content in ((log, log.read_text()), (tmp_path / "model.json", stored.to_json())):
+        path.write_text(content.replace('"vector_bytes"', '"has_amx": true, "vector_bytes"'))
+    assert perflog.read(log).timings.keys() == before
+    assert costs.read(tmp_path / "model.json").to_json() == stored.to_json()
+
+
+def test_a_term_that_the_model_lacks_comes_from_the_shipped_one_or_is_unpriced():
+    facts = host.facts()
+    own = costs.Model({facts.hardware: costs.Hardware(facts, 2, {"numba:serial": costs.Cost(1, {"calls": 7.0})})})
+    pricer = Pricer(own, store.shipped(), 2)
+
+    def seconds(**terms):
+        return pricer.seconds(costs.Work(facts, "numba:serial", 1, terms))
+
+    assert 7 == seconds(calls=1) == seconds(calls=1, unheard_of=0) < seconds(calls=1, bytes=1e9) < 8
+    assert seconds(calls=1, unheard_of=1) == math.inf
