@@ -240,7 +240,7 @@ def test_a_device_without_room(device, monkeypatch):
     with pytest.warns(dp.FallbackWarning, match="failed to allocate") as caught:
         for _ in range(2):
             dp.add(x, out, out=out)
-    assert (len(caught), out[0]) == (1, 2)
+    assert (len(caught), out[0]) == (1, 2), [str(warning.message) for warning in caught]
     dp.cache_clear()
 
 

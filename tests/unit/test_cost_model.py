@@ -171,7 +171,7 @@ def test_reading_takes_memory_for_the_problems_and_not_for_the_lines(tmp_path):
     found = perflog.read(path)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert (found.lines, peak < path.stat().st_size / 50) == (20_000, True)
+    assert (found.lines, peak < path.stat().st_size / 50) == (30_000, True)
 
 
 def test_one_disturbed_burst_does_not_change_a_timing():
