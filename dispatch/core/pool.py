@@ -56,8 +56,11 @@ class Pool:
         capacity: int,
         slack: int,
         watched: Callable[[Any], Any] = lambda holder: holder,
+        lock: Any = None,
     ) -> None:
-        """`watched` gives the part of a holder whose end ends the loan."""
+        """`watched` gives the part of a holder whose end ends the loan. If `make` takes a lock, the pool has to share
+        that `lock`: with two, a thread that calls the pool under the first would take them in the other order.
+        """
         self.capacity, self.slack = capacity, slack
         self._make, self._wrap, self._watched = make, wrap, watched
         #: The size that was asked for, and the holder. Their blocks count as in use until the next `_lend`.
@@ -72,7 +75,7 @@ class Pool:
         self._peak = self._earlier_peak = 0
         #: Gives 0 for the last request of each period.
         self._requests = itertools.cycle(range(PERIOD - 1, -1, -1))
-        self._lock = fork_safe_lock()
+        self._lock = lock or fork_safe_lock()
 
     @staticmethod
     def size_class(nbytes: int) -> int:
@@ -97,9 +100,12 @@ class Pool:
         def take() -> Any:
             # This needs no lock. A thread refers to a holder before it counts, so of two that try it, neither gets it.
             if more := next(requests):
-                for asked, holder in self._recent:
-                    if asked == nbytes and getrefcount(holder) == _UNUSED:
+                recent = self._recent
+                for asked, holder in recent:
+                    # Another thread may have called `forget_recent` since.
+                    if asked == nbytes and getrefcount(holder) == _UNUSED and recent is self._recent:
                         return holder
+                del recent
                 holder = None
             with self._lock:
                 return self._lend(nbytes, ends_period=not more)

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from dispatch.core.errors import FormatError
-from dispatch.heuristics.model.schema import Amount, Count, Facts, WithFacts, facts_field, validated
+from dispatch.heuristics.model.schema import Count, Facts, WithFacts, check_amounts, facts_field, validated
 
 VERSION = 1
 MAX_MODEL_BYTES = 16 << 20
@@ -70,7 +70,10 @@ class Model:
 
 class _StoredCost(Struct):
     revision: Count
-    seconds: dict[str, Amount]
+    seconds: dict[str, float]
+
+    def __post_init__(self) -> None:
+        check_amounts(self.seconds)
 
 
 class _StoredHardware(WithFacts, kw_only=True):

@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from dispatch.core.errors import FormatError
 from dispatch.heuristics.model.costs import Work
-from dispatch.heuristics.model.schema import Amount, Count, WithFacts, facts_field, validated
+from dispatch.heuristics.model.schema import Amount, Count, WithFacts, check_amounts, facts_field, validated
 
 VERSION = 1
 MAX_LINE_BYTES = 1 << 20
@@ -67,7 +67,11 @@ class Record(NamedTuple):
 class _StoredWork(WithFacts, kw_only=True):
     cost: str
     revision: Count
-    terms: dict[str, Amount]
+    terms: dict[str, float]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_amounts(self.terms)
 
 
 class _Line(Struct):

@@ -11,7 +11,15 @@ from dispatch.core.host import HostFacts
 T = TypeVar("T")
 Facts = HostFacts | DeviceFacts
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-Amount = Annotated[float, Meta(ge=0, lt=1e30)]
+_TOO_MUCH = 1e30
+Amount = Annotated[float, Meta(ge=0, lt=_TOO_MUCH)]
+
+
+def check_amounts(amounts: dict[str, float]) -> None:
+    """msgspec's own error would not name the key."""
+    for name, amount in amounts.items():
+        if not 0 <= amount < _TOO_MUCH:
+            raise ValueError(f"Expected {name!r} >= 0.0 and < {_TOO_MUCH}, got {amount}")
 
 
 class WithFacts(Struct, kw_only=True, omit_defaults=True):

@@ -174,3 +174,29 @@ def test_a_finaliser_in_a_cycle_finds_its_tensor_whole(place, device):
     del owner
     gc.collect()
     assert seen == [-1, 1]
+
+
+def test_threads_check_values_allocate_and_clear_caches_on_one_device(device, python):
+    """Any two locks that these take in opposite orders would hang it."""
+    code = """
+        import sys, threading
+        sys.setswitchinterval(1e-5)
+        rows = np.arange(24, dtype=np.float32).reshape(6, 4)
+        x, indices = dp.to_device(rows), dp.to_device(np.array([4, 1]))
+        right = []
+
+        def work(clears):
+            results = []
+            for n in range(300):
+                results.append(dp.take(x, indices))
+                dp.to_device(np.ones(n + 1, np.float32))
+                if clears and n % 20 == 0:
+                    dp.cache_clear()
+            right.append(all(np.array_equal(result, rows[[4, 1]]) for result in results))
+
+        threads = [threading.Thread(target=work, args=(n == 0,)) for n in range(3)]
+        [thread.start() for thread in threads]
+        [thread.join() for thread in threads]
+        assert right == [True] * 3
+    """
+    python(code, timeout=120)

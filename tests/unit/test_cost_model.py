@@ -117,7 +117,7 @@ def test_a_log_as_people_save_it_fits_like_a_clean_one(tmp_path, log, change):
         (r'"measured":[^,]*', '"measured":NaN', ">= 0.0 - at `$.measured`"),
         (r'"measured":[^,]*', '"measured":"1"', "Expected `float`, got `str` - at `$.measured`"),
         (r'"impl":[^,]*,', "", "missing required field `impl`"),
-        (r'"calls":1\.0', '"calls":-1', ">= 0.0 - at `$.work[0].terms"),
+        (r'"calls":1\.0', '"calls":-1', "'calls' >= 0.0 and < 1e+30, got -1.0 - at `$.work[0]"),
         (r'"cpu":', '"gpu":', "missing required field `cpu` or `device`"),
         ('"version":1', '"version":2', "a newer release wrote it"),
         (r"\}$", "", "not JSON"),

@@ -117,6 +117,8 @@ class OpenClDevice(Device):
         self._other_queue: Any = None
         own = self.facts.kind == "gpu" and not self.facts.shares_memory
         room = device.global_mem_size if own else min(device.global_mem_size, host.memory_bytes())
+        #: Held for all work on the queue. Kernel arguments need that, and NVIDIA's driver was seen to crash without.
+        self.lock = fork_safe_lock()
         # A GPU's driver waits for its kernels when it allocates or releases, so there more may be idle.
         self.pool = Pool(
             self._new_block,
@@ -124,9 +126,8 @@ class OpenClDevice(Device):
             min(room // 8, 8 << 30),
             room // 256 if own else 16 << 20,
             lambda memory: memory.owner,
+            self.lock,
         )
-        #: Held for all work on the queue. Kernel arguments need that, and NVIDIA's driver was seen to crash without.
-        self.lock = fork_safe_lock()
         #: While `timed` runs, the events of each thread's kernels.
         self.events: dict[int, list[Any]] = {}
         self.faults = faults.Faults(self._fetch_faults, self._clear_faults, self.pool.forget_recent)
