@@ -56,12 +56,13 @@ def new_shapes(place: str) -> None:
         "matmul": lambda n: partial(dp.matmul, given(n, 64), weight, each, post="gelu"),
         "conv2d": lambda n: partial(dp.conv2d, given(1, n, 12, 16).transpose(0, 3, 1, 2), filters, bias, padding=1),
     }
+    tiny = per_call({"relu": partial(dp.relu, each)}, 500)["relu"]
     for name, make in calls.items():
         for size in range(9, 300, 3):
             make(size)()
         unseen = [make(size) for size in range(10, 300, 3)]
         extra = statistics.median(measuring.burst(call, 1) - measuring.burst(call, 1) for call in unseen)
-        print(f"{name} on a new shape: {1e6 * extra:.0f} us beyond the call")
+        print(f"{name} on a new shape: {1e6 * extra:.0f} us beyond the call, or {extra / tiny:.0f} cached tiny calls")
 
 
 def compile_times() -> None:
