@@ -12,7 +12,7 @@ import pyopencl as cl
 
 from dispatch.core import host
 from dispatch.core.desc import HOST, TensorDesc
-from dispatch.core.device import STAGED_BYTES, Copy, Device, DeviceFacts, DriverTable, NativeCall, Stored
+from dispatch.core.device import Copy, Device, DeviceFacts, DriverTable, NativeCall, Stored
 from dispatch.core.errors import AllocationError, BuildError, DeviceError
 from dispatch.core.implementation import loaded_kernels
 from dispatch.core.locks import after_fork, cached_property, fork_safe_lock
@@ -21,13 +21,9 @@ from dispatch.core.schedule import DeviceLaunch
 from dispatch.core.table import words
 from dispatch.impls.opencl.runtime import faults, internals, programs, traces
 from dispatch.impls.opencl.runtime.programs import Compiled
+from dispatch.impls.opencl.runtime.staging import Staging
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-#: Pinned buffers in turn: one for the host, one on the bus, and one that waits.
-STAGES = 3
-#: A transfer has about 16 pieces, of at least `STAGED_BYTES` and at most this.
-MOST_STAGED_BYTES = 16 << 20
 
 FORKED = "OpenCL does not work in a process that was forked after it was used; use spawn"
 _devices: list["OpenClDevice"] = []
@@ -241,25 +237,15 @@ class OpenClDevice(Device):
             return cl.Buffer(self.context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=content)
 
     @cached_property
-    def _pinned(self) -> list[np.ndarray]:
-        flags, access = cl.mem_flags.ALLOC_HOST_PTR | cl.mem_flags.READ_WRITE, cl.map_flags.READ | cl.map_flags.WRITE
-        buffers = [cl.Buffer(self.context, flags, MOST_STAGED_BYTES) for _ in range(STAGES)]
-        return [
-            cl.enqueue_map_buffer(self.queue, buffer, access, 0, MOST_STAGED_BYTES, np.uint8)[0] for buffer in buffers
-        ]
-
-    def _pieces(self, data: np.ndarray) -> list[tuple[int, np.ndarray, np.ndarray]]:
-        """The offset of each piece, the piece, and the pinned memory that it passes through."""
-        size = min(max(data.size // 16 // STAGED_BYTES, 1) * STAGED_BYTES, MOST_STAGED_BYTES)
-        pieces = [(offset, data[offset : offset + size]) for offset in range(0, data.size, size)]
-        return [(offset, piece, self._pinned[n % STAGES][: piece.size]) for n, (offset, piece) in enumerate(pieces)]
+    def _staging(self) -> Staging:
+        return Staging(self.context, self.queue)
 
     @_reported
     def write(self, target: Stored, array: np.ndarray, copy: Copy) -> None:
         data, buffer, start = _bytes(array), target.data.buffer, target.offset * array.itemsize
         with self.lock:
             if self.facts.stages(data.size):
-                self._staged(self._write_pieces, buffer, start, data, copy)
+                self._staging.write(self.queue, buffer, start, data, copy)
             elif data.size:
                 cl.enqueue_copy(self.queue, buffer, data, dst_offset=start)
             if target.data.marks:
@@ -271,35 +257,9 @@ class OpenClDevice(Device):
         with self.lock:
             self.faults.verify(source)
             if self.facts.stages(data.size):
-                self._staged(self._read_pieces, buffer, start, data, copy)
+                self._staging.read(self.queue, buffer, start, data, copy)
             elif data.size:
                 cl.enqueue_copy(self.queue, data, buffer, src_offset=start)
-
-    def _staged(self, transfer: Callable[..., None], *args: Any) -> None:
-        try:
-            transfer(self.queue, *args)
-        finally:
-            # Also after Ctrl-C: the next transfer uses the same pinned memory.
-            self.queue.finish()
-
-    def _write_pieces(self, queue: Any, buffer: Any, start: int, data: np.ndarray, copy: Copy) -> None:
-        events: list[Any] = []
-        for offset, piece, pinned in self._pieces(data):
-            if len(events) >= STAGES:
-                events[-STAGES].wait()
-            copy(piece, pinned)
-            events.append(cl.enqueue_copy(queue, buffer, pinned, dst_offset=start + offset, is_blocking=False))
-            queue.flush()
-
-    def _read_pieces(self, queue: Any, buffer: Any, start: int, data: np.ndarray, copy: Copy) -> None:
-        pieces = self._pieces(data)
-        events: list[Any] = []
-        for n, (_, piece, pinned) in enumerate(pieces):
-            for offset, _, ahead in pieces[len(events) : n + STAGES]:
-                events.append(cl.enqueue_copy(queue, ahead, buffer, src_offset=start + offset, is_blocking=False))
-            queue.flush()
-            events[n].wait()
-            copy(pinned, piece)
 
     @cached_property
     def fault_table(self) -> Any:
