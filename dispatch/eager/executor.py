@@ -17,13 +17,12 @@ Run = Callable[[list[Any]], Any]
 
 def executable(schedule: Schedule) -> Run:
     """A function of the schedule's arguments, which several threads may call at once."""
-    descs, steps = schedule.descs, schedule.steps
-    if len(descs) == schedule.arguments and not schedule.device_scratch_bytes:
-        runs = _runs(schedule, steps)
-        if len(runs) == 1:
-            return runs[0]
+    descs = schedule.descs
     # Temporaries that stand for the caller's own arrays on a device. Each may be that very memory.
     lent, steps = _stand_ins(schedule)
+    runs = _runs(schedule, steps)
+    if len(runs) == 1 and len(descs) == schedule.arguments and not schedule.device_scratch_bytes:
+        return runs[0]
     providers = _constants(schedule)
     taken = {*lent, *(work.buffers[1] for work in schedule.once)}
     fresh = [(n, transfers.allocator(descs[n])) for n in range(schedule.arguments, len(descs)) if n not in taken]
@@ -31,7 +30,7 @@ def executable(schedule: Schedule) -> Run:
         place = next(step.device for step in steps if type(step) is DeviceLaunch)
         fresh.append((len(descs), transfers.allocator(contiguous((schedule.device_scratch_bytes,), U8, place))))
     providers += lent.items()
-    runs, blanks = _runs(schedule, steps), [None] * (len(descs) - schedule.arguments + 1)
+    blanks = [None] * (len(descs) - schedule.arguments + 1)
 
     def run(arguments: list[Any]) -> None:
         # Every allocation comes before the first store.
