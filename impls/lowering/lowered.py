@@ -93,7 +93,7 @@ class Signature(Struct, frozen=True, cache_hash=True):
 
 def signature(problem: Problem, hoists: bool) -> Signature:
     if (found := problem.memo.get((Signature, hoists))) is None:
-        dtypes = tuple([desc.dtype for desc in (*problem.operands, problem.result)])
+        dtypes = tuple([desc.dtype for desc in problem.tensors])
         found = problem.memo[Signature, hoists] = Signature(tuple(map(_as_compiled, problem.steps)), dtypes, hoists)
     return found
 

@@ -42,5 +42,5 @@ def _unsupported_arithmetic(own: Signature) -> str | None:
 
 def layouts_for(problem: Problem) -> Collection[str] | None:
     """None if launches can run on the tensors as they are, and else the layouts that the adapter may give them."""
-    blocked = [desc for desc in (*problem.operands, problem.result) if desc.blocking]
+    blocked = [desc for desc in problem.tensors if desc.blocking]
     return None if not blocked or LOWERINGS[problem.op].takes_blocked(problem, blocked) else ("nchw", "nhwc")

@@ -7,7 +7,7 @@ from functools import cache
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
-from dispatch.core import device
+from dispatch.core import device, host
 from dispatch.impls.numba import internals
 
 #: The symbol of the one function in each object file.
@@ -34,7 +34,8 @@ def toolchain() -> str:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     settings = [os.environ.get(f"NUMBA_{name}") for name in ("CPU_NAME", "CPU_FEATURES", "ENABLE_AVX", "OPT")]
-    host = (llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+    cpu, features = host.processor()
+    target = (llvm.get_process_triple(), cpu, sorted(features))
     # The runner reads Python objects, whose header is larger in a free-threaded build.
     abi = (EXTENSION_SUFFIXES[0], getattr(sys, "abiflags", ""), object.__basicsize__)
-    return repr((llvmlite.__version__, settings, host, abi, sources()))
+    return repr((llvmlite.__version__, settings, target, abi, sources()))

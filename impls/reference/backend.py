@@ -52,7 +52,7 @@ class Reference(Implementation):
     in_place = takes_graphs = True
 
     def terms(self, problem: Problem) -> Terms:
-        elements = max([desc.size for desc in (*problem.operands, problem.result)])
+        elements = max([desc.size for desc in problem.tensors])
         step, operations = problem.steps[0], OPS[problem.op].operations
         family = step.family
         return {
@@ -60,7 +60,7 @@ class Reference(Implementation):
             f"{family} calls": family not in _PLAIN,
             "post-ops": len(problem.post),
             f"{family} elements": elements,
-            "elements widened": 0 if problem.steps[0].exact else elements,
+            "elements widened": 0 if step.exact else elements,
             "post-op elements": problem.result.size * len(problem.post),
             f"{family} products": operations(step, problem.operands, problem.result) if operations else 0,
         }
