@@ -1,3 +1,4 @@
+import ctypes
 import os
 import subprocess
 import sys
@@ -9,6 +10,8 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 ROOT = Path(__file__).parent.parent
+#: A device is kept until the process ends, and with it the addresses of the mocks in here.
+KEPT = []
 
 # Tests see none of the user's settings or models, and keep their kernels from run to run.
 for name in ("DISPATCH_IMPL", "DISPATCH_EXCLUDE", "DISPATCH_MODEL", "DISPATCH_PERF_LOG", "DISPATCH_VERBOSE"):
@@ -64,6 +67,41 @@ def large(family):
     """Shrinks a count of elements where kernels run on a simulator."""
     simulated = family == "opencl" and devices.find().facts.kind == "simulator"
     return lambda count: min(count, 3000) if simulated else count
+
+
+@pytest.fixture
+def cl(device):
+    import pyopencl
+
+    with dp.force("opencl"):
+        yield pyopencl
+
+
+@pytest.fixture
+def own_queue(cl, device):
+    """As a device, it has kernels and primitives of its own, which a mock may spoil."""
+    context = cl.Context([device.device])
+    yield cl.CommandQueue(context)
+
+
+@pytest.fixture
+def intercept(cl, monkeypatch):
+    """Puts a Python function before one of the driver's, for the devices that are opened afterwards."""
+    from dispatch.impls.opencl.runtime import internals
+
+    find, hooks = internals.driver_function, {}
+
+    def install(name, arguments, before):
+        """`before` gets the call's words, and may give a status in place of the driver."""
+        prototype = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * arguments)
+        hooks[name] = prototype(lambda *args: before(*args) or prototype(find(name))(*args))
+        KEPT.append(hooks[name])
+
+    def address(name):
+        return ctypes.cast(hooks[name], ctypes.c_void_p).value if name in hooks else find(name)
+
+    monkeypatch.setattr(internals, "driver_function", address)
+    return install
 
 
 @pytest.fixture

@@ -31,6 +31,8 @@ class DriverTable(Table):
     enqueue: int
     flush: int
     queue: int
+    #: As `Device.may_wait`.
+    may_wait: int
     #: Where to put an event for each launch, or 0 if nothing is timed.
     events: int = 0
     #: The buffer in which kernels report bad values, and the call's place in it.
@@ -79,12 +81,17 @@ class Device(ABC):
     facts: DeviceFacts
     #: Whether its float32 arithmetic takes subnormal numbers as zero, which OpenCL allows.
     flushes_subnormals: bool
+    #: Whether launches may wait in the native runner's backlog after their call has returned.
+    may_wait: bool
+    #: Set by the runner. It submits that backlog and gives the driver's status. The device calls it, with its lock
+    #: held, before any other use of the queue.
+    drain: Callable[[], int] | None = None
 
     @abstractmethod
     def allocator(self, nbytes: int) -> Callable[[], Any]:
         """A function that gives uninitialised memory, which is released with the last reference to it.
 
-        The memory's attribute `handle` is what a kernel takes.
+        The memory's attribute `handle` is what a kernel takes, and is valid while its attribute `buffer` lives.
         """
 
     @abstractmethod

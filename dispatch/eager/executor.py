@@ -129,7 +129,7 @@ def _native(schedule: Schedule, steps: Sequence[Action]) -> Run:
     if launches := [step for step in steps if type(step) is DeviceLaunch]:
         (name,) = {launch.device for launch in launches}
         device = devices.find(name)
-        native = device.queueing(NATIVE.bind(steps, schedule, device.driver_table()), launches, schedule.descs)
+        native = device.queueing(NATIVE.bind(steps, schedule, device), launches, schedule.descs)
     else:
         native = NATIVE.bind(steps, schedule)
     if not (checks := [_in_python(schedule, step) for step in steps if type(step) is Check]):

@@ -1,6 +1,6 @@
 """Every table that the CPU's native code reads. Strides, steps and offsets are in bytes, unless a comment says not."""
 
-from dispatch.core.table import Table
+from dispatch.core.table import WORD_BYTES, Table
 
 # The runner's table is a `ScheduleTable`, and then each step: a `StepTable`, and what its kind has.
 
@@ -42,19 +42,24 @@ class CpuLaunchTable(Table):
 class DeviceLaunchTable(Table):
     """A `DeviceSlotTable` for each slot follows, and then the bytes of the sizes."""
 
-    #: The address of `runner.enqueue`, and that of the device's `DriverTable`.
+    #: The address of `backlog.enqueue`, which is compiled apart so that a program with no device need not wait for it.
     enqueue: int
-    driver: int
+    backlog: int
     kernel: int
     slots: int
     sizes_bytes: int
     checks: int
     #: Whether the queue is flushed after it.
     flushes: int
-    #: Python's strings for the attributes: of a tensor, its memory and its offset; of the memory, its handle.
+    #: Whether a call may return before the driver has it. None does before the driver has once taken it, as a launch
+    #: that the driver always refuses would block the backlog for ever.
+    may_wait: int
+    has_run: int
+    #: Python's strings for the attributes: of a tensor, its memory and offset; of the memory, its handle and buffer.
     data_name: int
     offset_name: int
     handle_name: int
+    buffer_name: int
     #: The global and the local work size, as arrays of `rank` words.
     rank: int
     items: int
@@ -111,6 +116,56 @@ class ThreadTable(Table):
 class ShareTable(Table):
     next_task: int
     end_task: int
+
+
+# A device's backlog is a line each for a `BacklogTable`, a `CallerTable` and a `SubmitterTable`, and then a ring of
+# `PENDING` launches. The counts of launches only grow.
+
+CALLER_AT, SUBMITTER_AT, PENDING_AT = LINE_BYTES, 2 * LINE_BYTES, 3 * LINE_BYTES
+#: A power of two. So many launches keep the driver busy through a pause of a hundred microseconds in the caller.
+PENDING = 32
+
+
+class BacklogTable(Table):
+    #: The addresses of the device's `DriverTable`, and of `backlog.catch_up`.
+    driver: int
+    catch_up: int
+    #: The lock that the device's thread sleeps on, and one that is never released, for a caller to nap on.
+    alarm: int
+    pillow: int
+    state: int = 0
+    #: Whether the driver refused the oldest launch. Only a caller tries it again.
+    failed: int = 0
+
+
+class CallerTable(Table):
+    written: int
+    #: The launches that hold no Python object any more.
+    released: int
+    #: Those that callers have submitted themselves since the queue's last other use.
+    in_a_row: int
+
+
+class SubmitterTable(Table):
+    claim: int
+    submitted: int
+
+
+class PendingTable(Table):
+    """A word for each slot follows, and a handle for each memory. The objects that it holds are at its room's end."""
+
+    #: The address of its `DeviceLaunchTable`.
+    launch: int
+    memories: int
+    #: As they were in the `DriverTable`.
+    event: int
+    faults: int
+    own_fault: int
+
+
+#: Each slot takes a word of the 1,024 bytes of arguments that OpenCL promises.
+MOST_SLOTS = 128
+PENDING_BYTES = LINE_BYTES + 3 * WORD_BYTES * MOST_SLOTS
 
 
 # The table of a program's kernel is a `KernelTable`, a `SlotTable` for each slot, and then the outer kept and reduced

@@ -16,44 +16,7 @@ from msgspec.structs import replace
 import dispatch as dp
 from dispatch.tensor import devices
 
-#: A device is kept until the process ends, and with it the addresses of these.
-KEPT = []
 NUMBERS = np.arange(5, dtype=np.int32)
-
-
-@pytest.fixture
-def cl(device):
-    import pyopencl
-
-    with dp.force("opencl"):
-        yield pyopencl
-
-
-@pytest.fixture
-def own_queue(cl, device):
-    """As a device, it has kernels and primitives of its own, which a mock may spoil."""
-    context = cl.Context([device.device])
-    yield cl.CommandQueue(context)
-
-
-@pytest.fixture
-def intercept(cl, monkeypatch):
-    """Puts a Python function before one of the driver's, for the devices that are opened afterwards."""
-    from dispatch.impls.opencl.runtime import internals
-
-    find, hooks = internals.driver_function, {}
-
-    def install(name, arguments, before):
-        """`before` gets the call's words, and may give a status in place of the driver."""
-        prototype = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * arguments)
-        hooks[name] = prototype(lambda *args: before(*args) or prototype(find(name))(*args))
-        KEPT.append(hooks[name])
-
-    def address(name):
-        return ctypes.cast(hooks[name], ctypes.c_void_p).value if name in hooks else find(name)
-
-    monkeypatch.setattr(internals, "driver_function", address)
-    return install
 
 
 def group_of(enqueue_arguments):

@@ -45,7 +45,7 @@ def _pause(builder: ir.IRBuilder, spins: ir.Value) -> None:
 
 
 pause = hook(_pause)
-load = hook(lambda builder, address: builder.load_atomic(_word(builder, address), "acquire", 8))
+load = hook(lambda builder, address: builder.load_atomic(_word(builder, address), "seq_cst", 8))
 store = hook(lambda builder, address, new: builder.store_atomic(new, _word(builder, address), "release", 8) and None)
 fetch_add = hook(lambda builder, address, n: builder.atomic_rmw("add", _word(builder, address), n, "monotonic"))
 exchange = hook(lambda builder, address, new: builder.atomic_rmw("xchg", _word(builder, address), new, "seq_cst"))

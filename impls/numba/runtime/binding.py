@@ -6,19 +6,20 @@ import sys
 from collections.abc import Sequence
 from functools import cache
 
-from dispatch.core import arrays
+from dispatch.core import arrays, host
 from dispatch.core.desc import HOST, TensorDesc, contiguous
-from dispatch.core.device import NativeCall
+from dispatch.core.device import Device, NativeCall
 from dispatch.core.dtypes import U8
 from dispatch.core.schedule import SCRATCH, Action, CpuLaunch, DeviceLaunch, Guard, Schedule
 from dispatch.core.table import WORD_BYTES, words
-from dispatch.impls.numba.runtime import kernels, threads
+from dispatch.impls.numba.runtime import backlog, kernels, threads
 from dispatch.impls.numba.tables import (
     CHECK,
     CPU_LAUNCH,
     DEVICE_LAUNCH,
     GUARD,
     LINE_BYTES,
+    MOST_SLOTS,
     CpuLaunchTable,
     DeviceLaunchTable,
     DeviceSlotTable,
@@ -28,7 +29,7 @@ from dispatch.impls.numba.tables import (
 
 _ONE_ARGUMENT = 0x8  # METH_O
 #: Kept here for ever, as tables hold their addresses.
-_NAMES = tuple(map(sys.intern, ("data", "offset", "handle")))
+_NAMES = tuple(map(sys.intern, ("data", "offset", "handle", "buffer")))
 _STEP_WORDS = StepTable.nbytes() // WORD_BYTES
 
 _new_function = threads.python_api(
@@ -49,18 +50,26 @@ def _method() -> int:
     return method.ctypes.data
 
 
-def _device_words(launch: DeviceLaunch, descs: Sequence[TensorDesc], driver: int, flushes: bool) -> list[int]:
+def _device_words(launch: DeviceLaunch, descs: Sequence[TensorDesc], device: Device, flushes: bool) -> list[int]:
+    assert len(launch.buffers) <= MOST_SLOTS
+    # The backlog keeps the table and the buffers alive, but not a launch's `owner`.
+    own, may_wait = backlog.of(device), device.may_wait and launch.owner is None and host.usable_threads() > 1
+    if may_wait:
+        own.start_thread()
     head = DeviceLaunchTable(
-        enqueue=kernels.named("runner", "enqueue"),
-        driver=driver,
+        enqueue=kernels.named("backlog", "enqueue"),
+        backlog=own.address,
         kernel=launch.kernel,
         slots=len(launch.buffers),
         sizes_bytes=len(launch.sizes),
         checks=launch.checks,
         flushes=flushes,
+        may_wait=may_wait,
+        has_run=False,
         data_name=id(_NAMES[0]),
         offset_name=id(_NAMES[1]),
         handle_name=id(_NAMES[2]),
+        buffer_name=id(_NAMES[3]),
         rank=len(launch.items),
         items=launch.items[0],
         items_down=launch.items[-1],
@@ -73,10 +82,10 @@ def _device_words(launch: DeviceLaunch, descs: Sequence[TensorDesc], driver: int
     return numbers + memoryview(launch.sizes + bytes(-len(launch.sizes) % WORD_BYTES)).cast("q").tolist()
 
 
-def bind(steps: Sequence[Action], schedule: Schedule, driver: int = 0) -> NativeCall:
+def bind(steps: Sequence[Action], schedule: Schedule, device: Device | None = None) -> NativeCall:
     """A function of a list of the schedule's buffers that runs `steps`: launches, guards and flagged checks.
 
-    With launches on a device, `driver` is its table, and its scratch memory comes after the buffers in the list.
+    With launches on `device`, the caller holds its lock, and its scratch memory comes after the buffers in the list.
     """
     parts: list[list[int]] = []
     most_threads, workspace, most_buffers = 0, 0, 0
@@ -90,7 +99,8 @@ def bind(steps: Sequence[Action], schedule: Schedule, driver: int = 0) -> Native
             kind, own = CPU_LAUNCH, [*words(head), *step.buffers, *step.table]
             most_threads, workspace = max(most_threads, step.threads), max(workspace, step.workspace_bytes)
         elif type(step) is DeviceLaunch:
-            kind, own, flushes = DEVICE_LAUNCH, _device_words(step, schedule.descs, driver, flushes), False
+            assert device is not None
+            kind, own, flushes = DEVICE_LAUNCH, _device_words(step, schedule.descs, device, flushes), False
         elif type(step) is Guard:
             kind, own, skips = GUARD, [], lengths[-1] - lengths[-1 - step.count]
         else:

@@ -25,9 +25,9 @@ def named(module: str, name: str, *args: Any) -> int:
     """A function in a module of codegen/. With `args`, the function that it makes for those."""
 
     def define() -> Any:
-        from dispatch.impls.numba.codegen import linker, runner, tile, winograd_tasks, workers
+        from dispatch.impls.numba.codegen import backlog, linker, runner, tile, winograd_tasks, workers
 
-        modules = {"runner": runner, "tile": tile, "winograd_tasks": winograd_tasks, "workers": workers}
+        modules = {own.__name__.rpartition(".")[2]: own for own in (backlog, runner, tile, winograd_tasks, workers)}
         found = getattr(modules[module], name)
         return linker.alone(found(*args) if args else found)
 

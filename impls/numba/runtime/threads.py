@@ -36,21 +36,30 @@ _pool: Any = np.frombuffer(_memory, PoolTable.dtype(), 1)[0]
 after_fork(lambda: _memory.fill(0))
 
 
+def taken_lock() -> int:
+    """The address of a new lock of the system's. A thread sleeps by waiting for it."""
+    lock: int = python_api("PyThread_allocate_lock", ctypes.c_void_p)()
+    python_api("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(lock, 0)
+    return lock
+
+
+def start(function: int, argument: int) -> bool:
+    """A thread of the system's, if that allows one more. Under gevent a `threading.Thread` is only a greenlet."""
+    new_thread = python_api("PyThread_start_new_thread", ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)
+    return bool(new_thread(function, argument) != -1)
+
+
 def start_workers(count: int) -> None:
-    """As threads of the system that know nothing of Python: under gevent a `threading.Thread` is a greenlet."""
     if _pool["workers"] >= count:
         return
     work = kernels.named("workers", "work")
-    start = python_api("PyThread_start_new_thread", ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)
     with _lock:
         while (number := int(_pool["workers"]) + 1) <= count:
-            line, alarm = THREADS_AT + number * LINE_BYTES, python_api("PyThread_allocate_lock", ctypes.c_void_p)()
-            python_api("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(alarm, 0)
-            np.frombuffer(_memory, ThreadTable.dtype(), 1, line)[0] = words(
-                ThreadTable(state=0, alarm=alarm, number=number)
-            )
+            line = THREADS_AT + number * LINE_BYTES
+            table = ThreadTable(state=0, alarm=taken_lock(), number=number)
+            np.frombuffer(_memory, ThreadTable.dtype(), 1, line)[0] = words(table)
             # Counted first, so that Ctrl-C cannot lead to two workers with one number. A missing one only costs time.
             _pool["workers"] = number
-            if start(work, ADDRESS + line) == -1:  # The system allows no more threads.
+            if not start(work, ADDRESS + line):
                 _pool["workers"] = number - 1
                 return

@@ -1,5 +1,6 @@
 """An OpenCL device: its queue, memory, transfers and kernels."""
 
+import atexit
 import sys
 import threading
 import weakref
@@ -111,6 +112,8 @@ class OpenClDevice(Device):
         self._given_context, self._context, self._queue = context, context, queue
         self._owns_queue, self.is_profiling = queue is None, False
         self._other_queue: Any = None
+        # Users order their own work on what they gave us. A driver on the host's cores has none to spare for a thread.
+        self.may_wait = context is None and self.facts.kind == "gpu" and threading.main_thread().is_alive()
         own = self.facts.kind == "gpu" and not self.facts.shares_memory
         room = device.global_mem_size if own else min(device.global_mem_size, host.memory_bytes())
         #: Held for all work on the queue. Kernel arguments need that, and NVIDIA's driver was seen to crash without.
@@ -138,12 +141,27 @@ class OpenClDevice(Device):
 
     @property
     def queue(self) -> Any:
-        """Made on first use, as a context takes time and device memory."""
+        """With all launches so far in it. It is made on first use, as a context takes time and device memory."""
         if self.forked:
             raise DeviceError(FORKED)
         if self._queue is None:
             self._open()
+        if self.drain:
+            with self.lock:
+                if status := self.drain():
+                    raise self._refusal(status)
         return self._queue
+
+    def _refusal(self, status: int) -> DeviceError:
+        return DeviceError(f"{self.facts.name}: a launch failed: {cl.status_code.to_string(status, '%d')}")
+
+    def stop_waiting(self) -> None:
+        """From now on the driver has each launch before its call returns."""
+        if self.may_wait and not self.forked:
+            with self.lock:
+                self.may_wait = self._driver["may_wait"] = False
+                if self.drain:
+                    self.drain()
 
     @_reported
     def _open(self) -> None:
@@ -182,7 +200,10 @@ class OpenClDevice(Device):
         return self.pool.taker(size if size <= self.facts.max_allocation else nbytes)
 
     def release_idle(self) -> None:
-        self.pool.clear()
+        with self.lock:
+            if self.drain:
+                self.drain()  # The backlog holds buffers.
+            self.pool.clear()
 
     def borrow(self, array: np.ndarray) -> Memory | None:
         if not (self.facts.shares_memory and array.flags.c_contiguous and array.size and array.ctypes.data % 16 == 0):
@@ -291,6 +312,7 @@ class OpenClDevice(Device):
                         enqueue=internals.driver_function("clEnqueueNDRangeKernel"),
                         flush=internals.driver_function("clFlush") if self.needs_flush else 0,
                         queue=self.queue.int_ptr,
+                        may_wait=self.may_wait,
                     )
                 )
         return self._driver.ctypes.data
@@ -305,7 +327,7 @@ class OpenClDevice(Device):
                     self._watching(native, buffers, traffic, checks) if checks or self._is_watched else native(buffers)
                 )
             if status is not None and status < 0:
-                raise DeviceError(f"{self.facts.name}: a launch failed: {cl.status_code.to_string(status, '%d')}")
+                raise self._refusal(status)
             return status
 
         return queue
@@ -424,3 +446,10 @@ def _after_fork() -> None:
 
 
 after_fork(_after_fork)
+
+
+@atexit.register
+def _before_exit() -> None:
+    """No thread may be inside a driver while the process unloads it."""
+    for device in _devices:
+        device.stop_waiting()

@@ -41,10 +41,11 @@ def _runs(device: OpenClDevice, compiled: Compiled, arranged: Arrangement, sizes
     count = sum(slot.use != "index" and mode != NUMBER for slot, mode in zip(program.slots, variant.modes, strict=True))
     faults = [spare.buffer, bytes(4)] * ("checked" in program.ops)
     with device.lock:
+        queue = device.queue  # First, as the backlog's launches may set the same kernel's arguments.
         try:
             for place, value in enumerate([sizes, bytes(8 * len(program.slots)), *[spare.buffer] * count, *faults]):
                 compiled.kernel.set_arg(place, value)
-            cl.enqueue_nd_range_kernel(device.queue, compiled.kernel, (variant.group,), (variant.group,)).wait()
+            cl.enqueue_nd_range_kernel(queue, compiled.kernel, (variant.group,), (variant.group,)).wait()
         except cl.Error:
             return False
     return True
