@@ -115,7 +115,8 @@ def run(lowered, tensors):
 
 
 class Interpreter(dp.Implementation):
-    ops, layouts, post_ops, takes_graphs = frozenset(table.LOWERINGS), None, None, True
+    ops, layouts, post_ops = frozenset(table.LOWERINGS), None, None
+    takes_graphs = absorbs_views = True
 
     def __init__(self, name, target):
         self.name, self.target = f"interpreter:{name}", target

@@ -227,6 +227,53 @@ def problems(draw, family, place="", most=200_000):
     return text
 
 
+def regrouped(draw, shape):
+    """Another shape with as many elements: some axes are split, and then some neighbours are joined."""
+    sizes = []
+    for size in shape:
+        factor = draw(pick([1, *(n for n in (2, 3, 4, 7) if size % n == 0)]))
+        sizes += [size] if factor == 1 or len(sizes) > 3 else [factor, size // factor]
+    joined = sizes[:1]
+    for size in sizes[1:]:
+        joined[-1:] = [joined[-1] * size] if draw(st.integers(0, 2)) == 1 else [joined[-1], size]
+    return tuple(joined)
+
+
+@st.composite
+def graphs(draw, family, place="", most=200_000):
+    """A valid problem with a float result whose later steps are views, take any earlier value, and store their own."""
+    text = FAMILIES[family](draw, place, most)
+    try:
+        result = dp.describe(text, impl="reference").problem.result
+    except (TypeError, ValueError):
+        reject()
+    shape, dtype, reach = result.shape, result.dtype, 1
+    if "float" not in dtype.name:
+        text, dtype = f"{text} post=astype dtype=f32", "float32"
+    for _ in range(draw(st.integers(1, 5))):
+        step = draw(pick(["transpose", "reshape", "transpose", "reshape", "tanh", "add", "maximum", "bias_add"]))
+        if step == "transpose":
+            axes = draw(st.permutations(range(len(shape))))
+            text, shape, reach = f"{text} post=transpose axes={axes_text(axes)}", tuple(shape[n] for n in axes), 1
+        elif step == "reshape":
+            shape, reach = regrouped(draw, shape), 1
+            text += f" post=reshape shape={axes_text(shape)}"
+        elif step != "bias_add" or len(shape) > 1:
+            earlier = st.integers(-reach, -1).map("result{}".format)
+            if step == "bias_add":
+                text += f" post=bias_add channel_axis=1 bias=f32:{shape[1]}"
+            elif step == "tanh":
+                text += f" post=tanh x={draw(earlier)}"
+            else:
+                text += f" post={step} a={draw(earlier)} b={draw(earlier | broadcastable(shape, 'float32', place))}"
+            if draw(st.integers(0, 3)) == 2:
+                text += f" store={draw(tensors(shape, 'float32', draw(pick([place, ''])), written=True))}"
+            reach += 1
+    if draw(st.booleans()) and not text.startswith("reorder"):
+        text += f" out={draw(tensors(shape, dtype, place, written=True))}"
+    return text
+
+
 #: One problem for each way in which the CPU's vectors can lie, and for each algorithm.
 EVERY_PATH = [
     "add a=f16:2x3x20x20:nhwc b=f32:3x1x1 post=silu",

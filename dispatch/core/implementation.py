@@ -53,8 +53,10 @@ class BaseImplementation(ABC):
     post_ops: Collection[str] | None = ()
     #: Whether the result may be the very memory of an operand of the same shape.
     in_place: bool = False
-    #: Whether those post-ops may take the value of any earlier step, and store their own.
+    #: Whether those post-ops may take the value of any earlier step, store their own, and be views.
     takes_graphs: bool = False
+    #: Whether its kernels take only addresses, so that it can be given other shapes and strides in place of views.
+    absorbs_views: bool = False
     #: Implementations with the same word here declare the same, so the adapter works out one route for them all.
     route_group: str = ""
     #: Where the kernel's tensors live. None is the host.

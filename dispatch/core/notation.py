@@ -47,8 +47,9 @@ def steps_text(steps: Sequence[Step], operands: Sequence[TensorDesc], dtype: np.
             (name, tensor_text(operands[index]) if index >= 0 else "result" if index == PREVIOUS else f"result{index}")
             for name, index in step.args
             if not (op.role(name).is_number and index >= 0 and operands[index].scalar == "float")
+            and name not in op.further_results
         ]
-        if fields[0][1] == "result" and sum(text == "result" for _, text in fields) == 1:
+        if fields[0][1] == "result" and sum(text.startswith("result") for _, text in fields) == 1:
             del fields[0]
         for name, value in step.attrs:
             # What a post-op leaves out, it takes from the op. So there even the default has to be written.

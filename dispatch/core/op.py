@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dispatch.core.cases import Cases, Draw
-from dispatch.core.desc import TensorDesc
+from dispatch.core.desc import Shape, TensorDesc
 from dispatch.core.names import unknown
 from dispatch.core.rules import DATA, LIST, OUTPUT, Arguments, Outcome, Range, Role
 from dispatch.core.step import STORE, Step
@@ -26,6 +26,8 @@ class Op:
     cases: Cases
     #: The arguments that may be left out. An operand whose default is None may be None.
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    #: The names of its results after the first. Its rule describes them, and its kernel gets them as operands.
+    further_results: tuple[str, ...] = ()
     #: The role of each operand that is not plain data.
     roles: Mapping[str, Role] = field(default_factory=dict)
     #: The operands of which an element of the result needs no other than its own once it is stored.
@@ -37,6 +39,9 @@ class Op:
     #: Whether it can be a post-op, and the attributes that it then takes from the op unless they are given.
     fusable: bool = False
     inherited: tuple[str, ...] = ()
+    #: For an op that is a view, which can follow another op too: from a shape and strides along the view's axes, the
+    #: strides of the same memory along the axes of the viewed value, if there are any.
+    unview: Callable[[Step, Shape, Shape], Shape | None] | None = None
     #: The attributes that a kernel is compiled for. The others only shape its launches.
     compiled: tuple[str, ...] = ()
     #: The attributes that the text form leaves out where they have their default.
@@ -47,15 +52,17 @@ class Op:
     rounds: bool = False
 
     def role(self, name: str) -> Role:
-        return OUTPUT if name == STORE else self.roles.get(name, DATA)
+        return OUTPUT if name == STORE or name in self.further_results else self.roles.get(name, DATA)
 
     @property
     def takes_list(self) -> bool:
         return self.roles.get(self.operands[0]) is LIST
 
     def operand_names(self, count: int) -> Sequence[str]:
-        """For a call with `count` operands. The tensors of a list are numbered."""
-        return [f"{self.operands[0]}[{n}]" for n in range(count)] if self.takes_list else self.operands
+        """For a call with `count` operands. The tensors of a list are numbered, and a post-op may have one more."""
+        if self.takes_list:
+            return [f"{self.operands[0]}[{n}]" for n in range(count)]
+        return self.operands if count == len(self.operands) else (*self.operands, STORE)
 
 
 OPS: dict[str, Op] = {}

@@ -1,7 +1,7 @@
 """A problem: a validated call, without the values of its operands."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -26,15 +26,17 @@ class Problem:
     given_out: bool = field(default=False, compare=False)
     #: "strict", or "fast" where the caller lets in implementations with larger errors.
     precision: str = "strict"
+    #: How many of the last operands are results too: a call allocates them, and returns them after `result`.
+    further: int = 0
     #: Room for work that several implementations of one family share.
     memo: dict[Any, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Problem, (self.steps, self.operands, self.result, self.asked_dtype, self.given_out, self.precision)
+        return Problem, tuple(getattr(self, own.name) for own in fields(self) if own.init)
 
     def __str__(self) -> str:
         words = steps_text(self.steps, self.operands, self.asked_dtype)
-        words += [f"out={tensor_text(self.result)}"] * self.given_out
+        words += [f"out={tensor_text(desc)}" for desc in self.results if self.given_out]
         return " ".join(words + [f"precision={self.precision}"] * (self.precision != "strict"))
 
     @property
@@ -62,6 +64,15 @@ class Problem:
     def tensors(self) -> tuple[TensorDesc, ...]:
         """What a kernel receives: the operands, and then the result."""
         return (*self.operands, self.result)
+
+    @property
+    def results(self) -> tuple[TensorDesc, ...]:
+        """What a call returns."""
+        return (self.result, *self.operands[len(self.operands) - self.further :])
+
+    @property
+    def has_views(self) -> bool:
+        return len(self.steps) > 1 and any([step.viewed is not None for step in self.steps])
 
     @property
     def outputs(self) -> tuple[int, ...]:

@@ -144,6 +144,8 @@ class Outcome(Struct):
     exact: bool = False
     #: For a result of indices, the largest that can come up.
     largest: int = 0
+    #: One for each of the op's `further_results`.
+    further: Sequence["Outcome"] = ()
 
 
 class Range(Struct, frozen=True):

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
+from dispatch.core.desc import Shape
 from dispatch.core.dtypes import carrier
 
 #: In `Step.args`, the value of the step before. The one before that is -2, and so on.
@@ -14,7 +15,7 @@ STORE = "store"
 
 
 class Step(Struct, frozen=True, cache_hash=True):
-    """The op itself, or one of the elementwise ops that follow it."""
+    """The op itself, or one of the elementwise ops and views that follow it."""
 
     op: str
     #: The op's family, such as "unary" or "reduction".
@@ -32,6 +33,8 @@ class Step(Struct, frozen=True, cache_hash=True):
     exact: bool = False
     #: The indices of the operands that the step writes.
     writes: tuple[int, ...] = ()
+    #: For a view of the step before, the shape of that step's value. No later step takes a value from before a view.
+    viewed: Shape | None = None
 
     def attr(self, name: str) -> Any:
         return dict(self.attrs)[name]

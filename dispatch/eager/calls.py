@@ -11,11 +11,11 @@ from dispatch.core.dlpack import Bfloat16Array
 from dispatch.core.op import Op
 from dispatch.eager import cache, observers
 from dispatch.eager.primitive import Descriptor, Primitive
-from dispatch.eager.resolve import RESULT, Request, bind_post, resolve
+from dispatch.eager.resolve import Earlier, Request, bind_post, checked_out, resolve
 from dispatch.eager.values import checked_numbers
 from dispatch.selection.forcing import current_scope
 from dispatch.tensor import Tensor
-from dispatch.tensor.operands import checked_target, coerce
+from dispatch.tensor.operands import coerce
 
 _primitives = cache.primitives
 _watchers = observers.active
@@ -43,7 +43,7 @@ def call(op: Op, operands: Sequence[Any], attrs: Sequence[Any], post: Any, dtype
                 key += (value.shape, value.strides, value.dtype)
             elif kind is Tensor:
                 key.append(value.desc)
-            elif value is None or value is RESULT:
+            elif value is None or kind is Earlier:
                 key.append(value)
                 continue
             elif kind is float or kind is int:
@@ -61,9 +61,11 @@ def call(op: Op, operands: Sequence[Any], attrs: Sequence[Any], post: Any, dtype
         key.append(own)
     target = out
     if out is not None:
-        if type(out) is not ndarray:
-            target = checked_target(out, f"{op.name}: out")
-        key.append((target.shape, target.strides, target.dtype) if type(target) is ndarray else _token(target))
+        if type(out) is ndarray:
+            key.append((out.shape, out.strides, out.dtype))
+        else:
+            target = checked_out(op, out)
+            key.append(_target_token(target))
     try:
         primitive = _primitives[tuple(key)]
     except (KeyError, TypeError):  # With an argument that has no hash, the miss path says what is wrong with it.
@@ -90,6 +92,12 @@ def _unusual(op: Op, operands: Sequence[Any], value: Any, key: list[Any]) -> Any
     return value
 
 
+def _target_token(target: Any) -> Any:
+    if type(target) is tuple:
+        return tuple(map(_target_token, target))
+    return (target.shape, target.strides, target.dtype) if type(target) is ndarray else _token(target)
+
+
 def _token(value: Any) -> Any:
     """A part of a key that tells apart what Python holds equal, such as 1, 1.0 and True."""
     kind = type(value)
@@ -101,7 +109,7 @@ def _token(value: Any) -> Any:
 
 
 def _miss(requests: list[Request], dtype: Any, out: Any, impl: Any, key: list[Any], values: list[Any]) -> Primitive:
-    if any([type(value) is TensorDesc for value in (*values, out)]):
+    if any([type(value) is TensorDesc for value in (*values, *(out if type(out) is tuple else [out]))]):
         raise TypeError(f"{requests[0].op.name}: a TensorDesc has no values, so only describe takes one")
     generation = cache.generation
     primitive = Primitive(Descriptor(resolve(requests, dtype, out), impl), values, out)

@@ -41,6 +41,8 @@ def detector(problem: Problem, in_place: bool) -> Callable[[list[Any]], bool]:
     """A function of a call's tensors that tells whether running in the usual way would be wrong."""
     descs, outputs, tests = problem.tensors, problem.outputs, []
     names = {index: problem.name_of(index)[1] for index in outputs[:-1]} | {outputs[-1]: "out"}
+    # After a view, an element of the result no longer comes from its own place in the operands.
+    in_place = in_place and not problem.has_views
     for step in problem.steps:
         for name, index in step.args:
             if index >= 0 and index not in outputs and not descs[index].scalar and not descs[index].constant:

@@ -17,9 +17,11 @@ from dispatch.core.dtypes import F64
 from dispatch.core.errors import AllocationError, FallbackWarning, Unimplemented
 from dispatch.core.implementation import loaded_kernels
 from dispatch.core.locks import cached_property
+from dispatch.core.op import OPS
 from dispatch.core.problem import Problem
 from dispatch.eager import observers, overlap
 from dispatch.eager.executor import Run, executable
+from dispatch.eager.resolve import checked_out
 from dispatch.eager.values import ComparedBeyondRange, preparations, regular, storage
 from dispatch.selection import adapter, explain, registry
 from dispatch.selection.candidates import Candidate, helper
@@ -67,10 +69,9 @@ class Primitive:
         self.problem = descriptor.problem
         self._failures: dict[str, str] = {}
         self._with_infinity: dict[int, Primitive] = {}
-        #: The indices of the call's arrays that no description fits. `out` comes last.
-        self._irregular = [
-            n for n, value in enumerate((*values, out)) if type(value) is ndarray and is_irregular(value)
-        ]
+        #: The indices in `problem.tensors` of the call's arrays that no description fits.
+        tensors = (*values, *out[1:], out[0]) if type(out) is tuple else (*values, out)
+        self._irregular = [n for n, value in enumerate(tensors) if type(value) is ndarray and is_irregular(value)]
         known = len(loaded_kernels)
         self.candidate, self._kernel = self._build_first(descriptor.ranking())
         descriptor.forget_all_but(self.candidate)
@@ -78,8 +79,9 @@ class Primitive:
         self.cold = len(loaded_kernels) > known or registry.is_registered(self.candidate.implementation)
         #: What observers keep for this primitive.
         self.notes: dict[str, Any] = {}
-        #: Takes the value of every operand, in a list that it may change, and `out` or None.
-        self.run = self._runner()
+        self._run_on_all = self._runner()
+        #: Takes the value of every operand but the further results, in a list that it may change, and `out` or None.
+        self.run = self._with_further_results() if self.problem.further else self._run_on_all
 
     @property
     def impl(self) -> str:
@@ -111,12 +113,13 @@ class Primitive:
         self._failures[candidate.impl] = f"it failed to {doing}: {error}"
 
     def _runner(self) -> Callable[[list[Any], Any], Any]:
+        """A function of the values of all operands, and the result or None."""
         problem, result, kernel = self.problem, self.problem.result, self._kernel
         outputs = problem.outputs
         actions = preparations(problem, self._irregular and [n for n in self._irregular if n not in outputs])
-        allocate: Any = transfers.result_allocator(result, Tensor) if not problem.given_out or result.dense else None
+        allocate = self._allocator(result)
         # Nothing can overlap a new result.
-        is_simple = allocate is not None and len(outputs) == 1 and not (result.device == HOST and result.blocking)
+        is_simple = len(outputs) == 1 + problem.further and not (result.device == HOST and result.blocking)
         irregular = not set(outputs).isdisjoint(self._irregular)
 
         def run(values: list[Any], out: Any) -> Any:
@@ -130,7 +133,7 @@ class Primitive:
                 values.append(out := allocate())
             else:
                 if out is None:
-                    out = (allocate or self._allocate_like)()
+                    out = allocate()
                 values.append(storage(out))
                 if self._clashes(values) or irregular:
                     self._detour(values)
@@ -143,6 +146,21 @@ class Primitive:
 
         return run
 
+    def _with_further_results(self) -> Callable[[list[Any], Any], Any]:
+        run, allocators = self._run_on_all, [*map(self._allocator, self.problem.results[1:])]
+
+        def run_for_all(values: list[Any], out: Any) -> tuple[Any, ...]:
+            first, *further = out or (None, *[allocate() for allocate in allocators])
+            return run(values + further, first), *further
+
+        return run_for_all
+
+    def _allocator(self, result: TensorDesc) -> Callable[[], Any]:
+        def refuse() -> None:
+            raise ValueError(f"{self.problem.op}: the primitive was described with a strided out, so it needs one")
+
+        return transfers.result_allocator(result, Tensor) if not self.problem.given_out or result.dense else refuse
+
     def _compare_beyond_range(self, index: int, values: list[Any], out: Any) -> Any:
         """A Python integer that the other side's type cannot hold compares as an infinity does."""
         problem = self.problem
@@ -151,11 +169,11 @@ class Primitive:
         if other >= 0 and problem.operands[other].scalar:
             difference = values[index] - int(values[other])
             values[index], values[other] = (difference > 0) - (difference < 0), 0
-            return self.run(values, out)
+            return self._run_on_all(values, out)
         if index not in self._with_infinity:
             steps = tuple(msgspec.structs.replace(own, compute=F64) if own is step else own for own in problem.steps)
             operands = tuple(SCALARS[float] if n == index else desc for n, desc in enumerate(problem.operands))
-            descriptor = Descriptor(replace(problem, steps=steps, operands=operands))
+            descriptor = Descriptor(replace(problem, steps=steps, operands=operands, further=0))
             descriptor.policy = self.descriptor.policy
             self._with_infinity[index] = Primitive(descriptor, values, out)
         values[index] = math.inf if values[index] > 0 else -math.inf
@@ -164,9 +182,6 @@ class Primitive:
     @cached_property
     def _clashes(self) -> Callable[[list[Any]], bool]:
         return overlap.detector(self.problem, self.candidate.implementation.in_place)
-
-    def _allocate_like(self) -> Any:
-        raise ValueError(f"{self.problem.op}: the primitive was described with a strided out, so it needs one")
 
     def _run_spare(self, tensors: list[Any], error: AllocationError) -> None:
         """A device had no room, and nothing is stored yet. A call on host tensors can still run on the host."""
@@ -205,9 +220,10 @@ class Primitive:
     @cached_property
     def _signature(self) -> tuple[list[Any], list[tuple[int, Any]], Any]:
         """The values of the numbers, the place and usual array of each tensor, and the usual array of the result."""
-        bound = list(self.descriptor.numbers)
-        slots = [(index, _as_array(desc)) for index, desc in enumerate(self.problem.operands) if bound[index] is None]
-        return bound, slots, _as_array(self.problem.result)
+        problem = self.problem
+        bound = list(self.descriptor.numbers[: len(problem.operands) - problem.further])
+        slots = [(index, _as_array(problem.operands[index])) for index, number in enumerate(bound) if number is None]
+        return bound, slots, None if problem.further else _as_array(problem.result)
 
     def __call__(self, *tensors: Any, out: Any = None, **outputs: Any) -> Any:
         """Run on the tensors that were described: the op's in the order of its signature, then the post-ops'.
@@ -228,20 +244,28 @@ class Primitive:
         run = self.observed if observers.active or self.cold else self.run
         if out is None or (type(out) in _ARRAYS and (out.shape, out.strides, out.dtype) == usual_out):
             return run(values, out)
-        target = checked_target(out, f"{problem.op}: out")
-        desc, result = desc_of(target, f"{problem.op}: out"), problem.result
-        if _same_memory(desc, result) and not (type(target) is ndarray and is_irregular(target)):
-            run(values, target)
-        elif (desc.shape, desc.dtype, desc.device) == (result.shape, result.dtype, result.device) and not desc.constant:
-            overlap.check_writable(f"{problem.op}: out", storage(target))
-            _copier(result, desc)([storage(run(values, None)), storage(target)])
-        else:
-            raise _mismatch(f"{problem.op}: out", result, desc)
+        self._run_into(run, values, checked_out(OPS[problem.op], out))
         return out
+
+    def _run_into(self, run: Callable[[list[Any], Any], Any], values: list[Any], out: Any) -> None:
+        """Straight into `out` where that is laid out as was described, and else through new results."""
+        where, results, is_several = f"{self.problem.op}: out", self.problem.results, self.problem.further
+        targets = out if is_several else (out,)
+        descs = [desc_of(target, where) for target in targets]
+        if all(map(_same_memory, descs, results)) and not any(type(t) is ndarray and is_irregular(t) for t in targets):
+            run(values, out)
+            return
+        for target, desc, result in zip(targets, descs, results, strict=True):
+            if (desc.shape, desc.dtype, desc.device) != (result.shape, result.dtype, result.device) or desc.constant:
+                raise _mismatch(where, result, desc)
+            overlap.check_writable(where, storage(target))
+        made = run(values, None)
+        for new, target, desc, result in zip(made if is_several else (made,), targets, descs, results, strict=True):
+            _copier(result, desc)([storage(new), storage(target)])
 
     def _with_outputs(self, tensors: tuple[Any, ...], outputs: dict[str, Any]) -> tuple[Any, ...]:
         problem, indices = self.problem, [index for index, _ in self._signature[1]]
-        places = {problem.name_of(index)[1]: indices.index(index) for index in problem.outputs[:-1]}
+        places = {problem.name_of(index)[1]: indices.index(index) for index in problem.outputs if index in indices}
         given = {name: tensor for name, tensor in outputs.items() if tensor is not None}
         if unknown := given.keys() - places.keys():
             raise TypeError(f"{problem.op}: the primitive was described without {' and '.join(sorted(unknown))}")

@@ -1,35 +1,47 @@
 """From the arguments of a call to a validated problem."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dispatch.core import dtypes
-from dispatch.core.desc import HOST, Shape, TensorDesc, contiguous
+from dispatch.core.desc import HOST, TensorDesc, contiguous
 from dispatch.core.names import unknown
 from dispatch.core.op import OPS, Op
 from dispatch.core.problem import Problem
 from dispatch.core.rules import Arguments, Outcome, broadcast, check_target
-from dispatch.core.step import PREVIOUS, Step
+from dispatch.core.step import PREVIOUS, STORE, Step
 from dispatch.selection.forcing import current_precision
-from dispatch.tensor.operands import coerce, desc_of, scalar_desc, usual_desc
+from dispatch.tensor.operands import checked_target, coerce, desc_of, scalar_desc, usual_desc
 
 MAX_POST_OPS = 32
 
 
-class _Result:
-    """In a post-op, marks the argument that is the result so far."""
+class Earlier:
+    """In a post-op, marks an argument that is the value of an earlier step. Get one from `earlier`."""
+
+    def __init__(self, index: int) -> None:
+        #: As in `Step.args`.
+        self.index = index
 
     def __repr__(self) -> str:
-        return "dispatch.RESULT"
+        return "dispatch.RESULT" if self.index == PREVIOUS else f"result{self.index}"
 
-    def __reduce__(self) -> str:
-        return "RESULT"
+    def __reduce__(self) -> tuple[Any, ...]:
+        return earlier, (self.index,)
 
 
-RESULT = _Result()
+@cache
+def earlier(index: int) -> Earlier:
+    return Earlier(index)
+
+
+#: The result so far.
+RESULT = earlier(PREVIOUS)
 
 
 class Request(Struct):
@@ -66,11 +78,15 @@ def _bind_step(main: Op, main_attrs: Sequence[Any], step: Any) -> Request:
     name, *given = step
     if (op := OPS.get(name)) is None:
         raise unknown(f"post-op of {main.name}:", name, [key for key, other in OPS.items() if other.fusable])
-    if not op.fusable:
+    if not (op.fusable or op.unview):
         raise ValueError(f"{main.name}: {name} cannot be a post-op, as it is not elementwise")
     keywords = given.pop() if given and type(given[-1]) is dict else None
+    if keywords and STORE in keywords and op.fusable:
+        own = _bind_step(main, main_attrs, (name, *given, {key: keywords[key] for key in keywords.keys() - {STORE}}))
+        target = checked_target(keywords[STORE], f"{main.name}: post-op {name}: {STORE}")
+        return Request(op, [*own.operands, target], own.attrs)
     for value in (*given, *keywords.values()) if keywords else given:
-        if value is RESULT:
+        if type(value) is Earlier:
             break
     else:
         given.insert(0, RESULT)
@@ -93,32 +109,79 @@ def _bind_step(main: Op, main_attrs: Sequence[Any], step: Any) -> Request:
 
 
 def resolve(requests: Sequence[Request], dtype: Any, out: Any) -> Problem:
-    """Validate the op and its post-ops. `out` is None or has been through `coerce`."""
-    name = requests[0].op.name
+    """Validate the op and its post-ops. `out` is None, or has been through `checked_out`."""
+    op, name = requests[0].op, requests[0].op.name
     operands: list[TensorDesc] = []
     asked = None if dtype is None else dtypes.real_dtype(dtype, f"{name}: dtype")
-    step, outcome = _resolve_step(name, requests[0], asked, None, operands)
-    steps, shape = [step], outcome.shape
+    step, outcome = _resolve_step(name, requests[0], asked, (), operands)
+    steps, shape, like = [step], outcome.shape, outcome.like
+    # The values that the next step can take.
+    values: list[TensorDesc] = []
     for request in requests[1:]:
         label = f"{name}: post-op {request.op.name}"
-        step, after = _resolve_step(label, request, None, contiguous(shape, step.dtype), operands)
-        if after.shape != shape:
+        values.append(contiguous(shape, step.dtype))
+        step, after = _resolve_step(label, request, None, values, operands)
+        if request.op.unview:
+            step, shape, like, values = replace(step, viewed=shape), after.shape, None, []
+        elif after.shape != shape:
             raise ValueError(f"{label} would enlarge the result from shape {shape} to {after.shape}")
         steps.append(step)
 
-    target = None if out is None else _checked_out(name, steps, shape, out)
     if outcome.largest:
         _check_indices_fit(f"{name}: dtype", outcome.largest, outcome.dtype)
-        if target is not None and len(steps) == 1:
-            _check_indices_fit(f"{name}: out", outcome.largest, target.dtype)
-    devices = {desc.device for desc in (operands if target is None else (*operands, target)) if desc.device != HOST}
+    wanted = (Outcome(shape, step.compute, step.dtype, like), *outcome.further)
+    results = [] if out is None else _given_results(op, steps, outcome, wanted, out)
+    devices = {desc.device for desc in (*operands, *results) if desc.device != HOST}
     if len(devices) > 1:
         raise ValueError(f"{name}: the operands are on different devices, {' and '.join(sorted(devices))}")
-    if target is None:
-        device = devices.pop() if devices else HOST
-        like = outcome.like
-        target = contiguous(shape, step.dtype, device) if like is None else like.like(shape, step.dtype, device)
-    return Problem(tuple(steps), tuple(operands), target, asked, out is not None, current_precision())
+    device = devices.pop() if devices else HOST
+    result, *further = results or [_new_result(own, device) for own in wanted]
+    if further:
+        indices = tuple(range(len(operands), len(operands) + len(further)))
+        args = (*steps[0].args, *zip(op.further_results, indices, strict=True))
+        steps[0] = replace(steps[0], args=args, writes=steps[0].writes + indices)
+    return Problem(
+        tuple(steps), (*operands, *further), result, asked, out is not None, current_precision(), len(further)
+    )
+
+
+def _new_result(wanted: Outcome, device: str) -> TensorDesc:
+    like, shape, dtype = wanted.like, wanted.shape, wanted.dtype
+    return contiguous(shape, dtype, device) if like is None else like.like(shape, dtype, device)
+
+
+def checked_out(op: Op, out: Any) -> Any:
+    """`out` as an array or tensor that shares its memory. For an op with several results, a tuple of those."""
+    if not op.further_results:
+        return checked_target(out, f"{op.name}: out")
+    count = 1 + len(op.further_results)
+    if not isinstance(out, tuple | list) or isinstance(out, TensorDesc) or len(out) != count:
+        raise TypeError(f"{op.name}: out must be a tuple with an array or tensor for each of the {count} results")
+    return tuple([checked_target(target, f"{op.name}: out[{n}]") for n, target in enumerate(out)])
+
+
+def _given_results(
+    op: Op, steps: Sequence[Step], own: Outcome, wanted: Sequence[Outcome], out: Any
+) -> list[TensorDesc]:
+    """`own` is the outcome of the op itself, and `wanted` has that of each result."""
+    targets = checked_out(op, out) if op.further_results else (out,)
+    # As with NumPy's ufuncs, the operands of an elementwise op broadcast to `out`.
+    spreads = len(wanted) == 1 and all([step.family == "elementwise" and not step.writes for step in steps])
+    descs = []
+    for number, (result, target) in enumerate(zip(wanted, targets, strict=True)):
+        where = f"{op.name}: out[{number}]" if op.further_results else f"{op.name}: out"
+        descs.append(desc := desc_of(target, where))
+        _check_output(where, desc, result, spreads)
+        is_own = not number and all([step.viewed is not None for step in steps[1:]])
+        if largest := own.largest if is_own else result.largest:
+            _check_indices_fit(where, largest, desc.dtype)
+    return descs
+
+
+def _check_output(where: str, desc: TensorDesc, value: Outcome, spreads: bool = False) -> None:
+    check_target(where, desc, value.dtype)
+    if desc.shape != value.shape and not (spreads and broadcast(desc.shape, value.shape) == desc.shape):
+        raise ValueError(f"{where} has shape {desc.shape}, but the result has shape {value.shape}")
 
 
 def _check_indices_fit(where: str, largest: int, dtype: np.dtype) -> None:
@@ -130,9 +193,9 @@ def _check_indices_fit(where: str, largest: int, dtype: np.dtype) -> None:
 
 
 def _resolve_step(
-    label: str, request: Request, dtype: np.dtype | None, so_far: TensorDesc | None, operands: list[TensorDesc]
+    label: str, request: Request, dtype: np.dtype | None, values: Sequence[TensorDesc], operands: list[TensorDesc]
 ) -> tuple[Step, Outcome]:
-    """Apply the op's rule, and add the step's operands to `operands`."""
+    """Apply the op's rule, and add the step's operands to `operands`. `values` are those of earlier steps."""
     op, given = request.op, request.operands
     tensors: dict[str, TensorDesc] = {}
     args, previous = [], None
@@ -140,16 +203,18 @@ def _resolve_step(
         if value is None:
             if op.defaults.get(name, 0) is not None:
                 raise TypeError(f"{label}: {name} must be a tensor or a number, got None")
-        elif value is RESULT:
-            if so_far is None:
-                raise TypeError(f"{label}: {name} is dispatch.RESULT, which only a post-op can take")
-            tensors[name], previous = so_far, previous or name
-            args.append((name, PREVIOUS))
+        elif type(value) is Earlier:
+            if not values:
+                raise TypeError(f"{label}: {name} is {value!r}, which only a post-op can take")
+            if -value.index > len(values):
+                raise ValueError(f"{label}: {name} is {value!r}, which lies before the op or before a view")
+            tensors[name], previous = values[value.index], previous or name
+            args.append((name, value.index))
         else:
             desc = tensors[name] = usual_desc(value) or desc_of(coerce(value, f"{label}: {name}"), f"{label}: {name}")
             args.append((name, len(operands)))
             operands.append(desc)
-    if so_far is not None and previous is None:
+    if values and previous is None:
         raise TypeError(f"{label}: dispatch.RESULT must stand for one of {', '.join(op.operands)}")
     writes: tuple[int, ...] = ()
     for name, role in op.roles.items():
@@ -158,7 +223,11 @@ def _resolve_step(
                 raise TypeError(f"{label}: {name} must be a number, got a tensor of shape {tensors[name].shape}")
             writes += (dict(args)[name],) if role.is_output else ()
     attrs = dict(zip(op.attrs, request.attrs, strict=True)) if op.attrs else {}
+    store = tensors.pop(STORE, None)
     outcome = op.rule(Arguments(label, tensors, attrs, dtype, previous, op.roles))
+    if store is not None:
+        _check_output(f"{label}: {STORE}", store, outcome)
+        writes += (args[-1][1],)
     for name, index in args:
         if index >= 0 and (kind := operands[index].scalar):
             if (own := op.role(name).own_dtype) is None:
@@ -166,13 +235,3 @@ def _resolve_step(
             operands[index] = scalar_desc(kind, own)
     step = Step(op.name, op.family, tuple(args), outcome.attrs, outcome.compute, outcome.dtype, outcome.exact, writes)
     return step, outcome
-
-
-def _checked_out(name: str, steps: Sequence[Step], shape: Shape, out: Any) -> TensorDesc:
-    desc = desc_of(out, f"{name}: out")
-    check_target(f"{name}: out", desc, steps[-1].dtype)
-    # As with NumPy's ufuncs, the operands of an elementwise op broadcast to `out`.
-    spreads = all(step.family == "elementwise" for step in steps)
-    if desc.shape != shape and not (spreads and broadcast(desc.shape, shape) == desc.shape):
-        raise ValueError(f"{name}: out has shape {desc.shape}, but the result has shape {shape}")
-    return desc

@@ -13,16 +13,18 @@ from dispatch.core.dtypes import real_dtype
 from dispatch.core.errors import FormatError
 from dispatch.core.names import unknown
 from dispatch.core.notation import SHORT_NAMES
-from dispatch.core.op import FUNCTIONS, Op, find_op
+from dispatch.core.op import FUNCTIONS, OPS, Op, find_op
+from dispatch.core.step import STORE
 from dispatch.eager.calls import Describing
 from dispatch.eager.primitive import Descriptor
-from dispatch.eager.resolve import RESULT
+from dispatch.eager.resolve import RESULT, earlier
 from dispatch.selection import forcing
 
 MAX_TEXT = 1 << 18
 
 _INTEGERS = re.compile(r"(-?[0-9]{1,19},)*(-?[0-9]{1,19})?|,")
 _FLOAT = re.compile(r"-?([0-9]{1,40}\.?[0-9]{0,40}|\.[0-9]{1,40})(e[-+]?[0-9]{1,3})?|-?inf")
+_EARLIER = re.compile(r"result(-[1-9][0-9]?)")
 #: A scalar's value is no part of a problem. These stand in where the text gives only its kind.
 _WORDS = {"true": True, "false": False, "bool": True, "int": 2, "float": 0.5, "result": RESULT}
 _DTYPES = {short: name for name, short in SHORT_NAMES.items() if name != "float8"}
@@ -38,6 +40,9 @@ class Call(NamedTuple):
 
     def bound(self, arguments: dict[str, Any], impl: Any) -> Callable[[], Any]:
         """The public call on these arguments, at the problem's precision. It adds next to nothing to the time."""
+        # A public function may want to be told that an operand is absent.
+        op = OPS[self.op]
+        arguments = {name: None for name in op.operands if op.defaults.get(name, 0) is None} | arguments
         with forcing.precision(self.precision or forcing.current_precision()):
             return partial(copy_context().run, FUNCTIONS[self.op], **arguments, impl=impl)
 
@@ -90,6 +95,8 @@ def _value(op: Op, key: str, word: str) -> Any:
         return _tensor(word)
     if word in _WORDS:
         return _WORDS[word]
+    if found := _EARLIER.fullmatch(word):
+        return earlier(int(found[1]))
     if not _FLOAT.fullmatch(word):
         raise ValueError(f"expected a tensor such as f32:2x3, or a number; got {word[:40]!r}")
     return int(word) if word.lstrip("-").isdecimal() else float(word)
@@ -107,15 +114,15 @@ def parse(text: str) -> Call:
         fields = arguments
         for word in words:
             key, equals, value = word.partition("=")
-            known = (*op.operands, *op.attrs, "post", "out", "precision", *["dtype"] * (fields is arguments))
+            known = (*op.operands, *op.attrs, "post", "out", "precision", "dtype" if fields is arguments else STORE)
             if not equals or key not in known:
                 raise ValueError(f"{op.name} takes key=value words with the keys {', '.join(known)}")
             target = arguments if key in ("out", "precision") else fields
             if key == "post":
                 op, fields = find_op(value, "post-op"), {}
                 arguments.setdefault("post", []).append((op.name, fields))
-            elif op.role(key).is_list:
-                fields.setdefault(key, []).append(_value(op, key, value))
+            elif op.role(key).is_list or (key == "out" and main.further_results):
+                target.setdefault(key, []).append(_value(op, key, value))
             elif key in target:
                 raise ValueError(f"{key} is given twice")
             else:
@@ -124,7 +131,5 @@ def parse(text: str) -> Call:
         raise FormatError(f"cannot read {word[:80]!r} in a problem: {error}") from None
     if missing := [key for key in (*main.operands, *main.attrs) if key not in arguments and key not in main.defaults]:
         raise FormatError(f"a {main.name} problem needs {' and '.join(f'{key}=' for key in missing)}")
-    # A public function may want to be told that an operand is absent.
-    arguments = {key: None for key in main.operands if main.defaults.get(key, 0) is None} | arguments
     precision = arguments.pop("precision", None)
     return Call(main.name, arguments, precision)

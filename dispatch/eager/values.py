@@ -12,7 +12,7 @@ from dispatch.core.errors import ScalarOutOfRange
 from dispatch.core.op import OPS, ranges_of
 from dispatch.core.problem import Problem
 from dispatch.core.rules import Range
-from dispatch.eager.resolve import RESULT, Request
+from dispatch.eager.resolve import Earlier, Request
 from dispatch.tensor.operands import SCALARS, coerce
 
 
@@ -22,14 +22,16 @@ def _ranges(problem: Problem) -> dict[int, Range]:
 
 def checked_numbers(problem: Problem, requests: Sequence[Request]) -> list[Any]:
     """The value of each operand that was given as a number, and None for each tensor."""
-    given = [value for request in requests for value in request.operands if value is not None and value is not RESULT]
+    given = [
+        value for request in requests for value in request.operands if value is not None and type(value) is not Earlier
+    ]
     numbers = [
         coerce(value, "") if type(value) in SCALARS or isinstance(value, np.generic) else None for value in given
     ]
     for index, allowed in _ranges(problem).items():
         if numbers[index] is not None:
             allowed.check(numbers[index])
-    return numbers
+    return numbers + [None] * problem.further
 
 
 class ComparedBeyondRange(ScalarOutOfRange):

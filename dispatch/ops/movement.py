@@ -64,6 +64,15 @@ def _transpose(args: Arguments) -> Outcome:
     return _moved(args, tuple([x.shape[axis] for axis in axes]), x, ("axes", axes))
 
 
+def _before_reshape(step: Step, shape: Shape, strides: Shape) -> Shape | None:
+    assert step.viewed is not None
+    return reshaped_strides(shape, strides, step.viewed)
+
+
+def _before_transpose(step: Step, shape: Shape, strides: Shape) -> Shape:
+    return tuple([stride for _, stride in sorted(zip(step.attr("axes"), strides, strict=True))])
+
+
 def _reorder(args: Arguments) -> Outcome:
     x, layout = args.tensors["x"], args.attrs["layout"]
     if not isinstance(layout, str) or layout not in LAYOUTS:
@@ -155,7 +164,12 @@ def _movement(
 
 
 _RESHAPE = _movement(
-    "reshape", "x", "shape", _reshape, Cases([f"reshape x=f32:{IMAGE}:nhwc shape=8,3,247 dtype=f32"], _draw_reshape)
+    "reshape",
+    "x",
+    "shape",
+    _reshape,
+    Cases([f"reshape x=f32:{IMAGE}:nhwc shape=8,3,247 dtype=f32"], _draw_reshape),
+    unview=_before_reshape,
 )
 _TRANSPOSE = _movement(
     "transpose",
@@ -168,6 +182,7 @@ _TRANSPOSE = _movement(
         "movement",
     ),
     defaults={"axes": None},
+    unview=_before_transpose,
 )
 _REORDER = _movement(
     "reorder",

@@ -12,12 +12,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dispatch.core import dtypes
-from dispatch.core.desc import HOST, TensorDesc
+from dispatch.core.desc import HOST, TensorDesc, contiguous
 from dispatch.core.implementation import BaseImplementation
 from dispatch.core.op import OPS, ranges_of
 from dispatch.core.problem import Problem
 from dispatch.core.schedule import Once, Schedule, Transfer, concatenated
 from dispatch.core.step import PREVIOUS, Step
+from dispatch.selection import views
 
 
 class Leg(Struct, frozen=True):
@@ -30,9 +31,11 @@ class Leg(Struct, frozen=True):
 class Route(Struct, frozen=True):
     #: What the implementation itself is asked.
     problem: Problem
-    #: Both empty where it takes the problem as it is.
+    #: All empty where it takes the problem's tensors as they are.
     descs: Sequence[TensorDesc] = ()
     legs: Sequence[Leg] = ()
+    #: The implementation's tensors that were fetched from a device.
+    fetched: Sequence[int] = ()
 
     def runs_once(self, leg: Leg) -> bool:
         """Whether it makes one constant of another."""
@@ -60,7 +63,9 @@ def _reaches_before(steps: Sequence[Step], start: int) -> bool:
 def _fuses(impl: BaseImplementation, step: Step) -> bool:
     if impl.post_ops is not None and step.op not in impl.post_ops:
         return False
-    return impl.takes_graphs or (not step.writes and all(index >= PREVIOUS for _, index in step.args))
+    return impl.takes_graphs or (
+        not step.writes and step.viewed is None and all(index >= PREVIOUS for _, index in step.args)
+    )
 
 
 def find_route(impl: BaseImplementation, problem: Problem, place: str) -> Route | str:
@@ -75,12 +80,28 @@ def find_route(impl: BaseImplementation, problem: Problem, place: str) -> Route 
             break
         fused += 1
     if fused == len(steps):
-        if layouts is None and impl.dtypes is None and problem.lives_at(place):
+        if layouts is None and impl.dtypes is None and problem.lives_at(place) and not problem.has_views:
             return Route(problem)
     else:
         while _reaches_before(steps, fused):
             fused -= 1
-    return _Router(impl, problem, place, layouts).route(fused)
+    while (route := _Router(impl, problem, place, layouts).route(fused)) is None:
+        fused = max(number for number in range(fused) if steps[number].viewed is not None)
+    return route
+
+
+def _alone(steps: Sequence[Step], first: int) -> tuple[list[Step], list[int]]:
+    """Some steps with their operands numbered anew from `first`, and the index that each of those had."""
+    used = sorted({index for step in steps for _, index in step.args if index >= 0})
+    new = {index: number for number, index in enumerate(used, first)}
+    return [
+        replace(
+            step,
+            args=tuple([(name, new.get(index, index)) for name, index in step.args]),
+            writes=tuple([new[index] for index in step.writes]),
+        )
+        for step in steps
+    ], used
 
 
 def taken_dtypes(impl: BaseImplementation) -> list[np.dtype]:
@@ -98,30 +119,34 @@ class _Router:
         self.descs = [*problem.operands, problem.result]
         self.legs: list[Leg] = []
 
-    def route(self, fused: int) -> Route:
-        """`fused` is the number of steps that the implementation runs itself."""
+    def route(self, fused: int) -> Route | None:
+        """`fused` is the number of steps that the implementation runs itself. None if it cannot absorb their views."""
         problem = self.problem
-        steps, rest = problem.steps[:fused], problem.steps[fused:]
-        count = 1 + max(index for step in steps for _, index in step.args)
-        last, outputs = len(problem.operands), problem.outputs
-        inputs = [self.temporary_for(index) if index in outputs else self.bring(index) for index in range(count)]
-        stores = {index: inputs[index] for index in outputs if index < count}
+        last, outputs, rest = len(problem.operands), problem.outputs, problem.steps[fused:]
+        steps, used = _alone(problem.steps[:fused], 0) if rest else (problem.steps, range(last))
+        inputs = {index: self.temporary_for(index) if index in outputs else self.bring(index) for index in used}
+        stores = {index: inputs[index] for index in outputs if index in inputs}
         dtype = dtypes.carrier(steps[-1].dtype) if rest else problem.result.dtype
         if self.impl.dtypes is not None:
-            steps = tuple(replace(step, compute=self.widened(step.compute)) for step in steps)
+            steps = [replace(step, compute=self.widened(step.compute)) for step in steps]
             dtype = steps[-1].dtype if not rest else dtype
-        result = self.temporary_for(last, dtype, always=bool(rest))
-        inner = Problem(
-            steps, tuple(self.descs[index] for index in inputs), self.descs[result], precision=problem.precision
-        )
+        if shapes := [step.viewed for step in rest if step.viewed is not None]:
+            result = self.add(self.wanted(contiguous(shapes[0], dtype, self.place), dtype))
+        else:
+            result = self.temporary_for(last, dtype, always=bool(rest))
+        operands = tuple([self.descs[index] for index in inputs.values()])
+        own = Problem(tuple(steps), operands, self.descs[result], precision=problem.precision)
+        if (inner := views.absorbed(own) if self.impl.absorbs_views and own.has_views else own) is None:
+            return None
         if len(self.descs) == last + 1:
             return Route(inner)
-        self.legs.append(Leg(inner, (*inputs, result)))
+        self.legs.append(Leg(inner, (*inputs.values(), result)))
         if rest:
-            result = self.run_post_ops(result, steps[-1].dtype, rest, range(count, last), stores)
+            result = self.run_post_ops(result, steps[-1].dtype, rest, stores)
         for target, source in (*stores.items(), (last, result)):
             self.deliver(source, target)
-        return Route(inner, self.descs, self.legs)
+        fetched = [inputs[index] for index in used if problem.operands[index].device != HOST]
+        return Route(inner, self.descs, self.legs, fetched)
 
     def widened(self, dtype: np.dtype) -> np.dtype:
         if self.impl.dtypes is None or not dtypes.is_float(dtype):
@@ -182,17 +207,17 @@ class _Router:
         desc = self.descs[index]
         return index if desc.device == self.place else self.add(desc.like(desc.shape, desc.dtype, self.place))
 
-    def run_post_ops(
-        self, source: int, dtype: np.dtype, steps: Sequence[Step], operands: range, stores: dict[int, int]
-    ) -> int:
+    def run_post_ops(self, source: int, dtype: np.dtype, steps: Sequence[Step], stores: dict[int, int]) -> int:
         """All that are left in one pass, from the unrounded value so far. Their own outputs join `stores`."""
-        shift, outputs = operands.start - 1, self.problem.outputs
-        chain = [_copy_step(dtypes.carrier(dtype))]
-        for step in steps:
-            # To the first, the value so far is a plain operand if it has to be checked.
-            least = 0 if step is steps[0] and _checks_earlier_value(step, self.problem) else -len(self.problem.steps)
-            args = tuple((name, index - shift if index >= 0 else max(index, least)) for name, index in step.args)
-            chain.append(replace(step, args=args, writes=tuple(index - shift for index in step.writes)))
+        (chain, operands), outputs, carrier = _alone(steps, 1), self.problem.outputs, dtypes.carrier(dtype)
+        first = chain[0]
+        # To the first, the value so far is a plain operand if it is viewed, or has to be checked.
+        if first.viewed is not None or _checks_earlier_value(steps[0], self.problem):
+            chain[0] = first = replace(first, args=tuple([(name, max(index, 0)) for name, index in first.args]))
+        if first.viewed is None:
+            chain.insert(0, _copy_step(carrier))
+        else:
+            chain[0] = replace(first, compute=carrier, dtype=carrier, viewed=None)
         stores |= {index: self.here(index) for index in operands if index in outputs}
         tensors = (source, *(stores[index] if index in outputs else self.move(index) for index in operands))
         target = self.here(outputs[-1])
@@ -246,8 +271,7 @@ def schedule(
             part = of_helper(leg.problem)
         else:
             # What comes from a device can be checked only now.
-            fetched = [leg.tensors[index] for index in range(len(descs) - 1) if problem.operands[index].device != HOST]
-            parts += [check for check in _checks(impl, leg.problem, leg.tensors) if check[1][0] in fetched]
+            parts += [check for check in _checks(impl, leg.problem, leg.tensors) if check[1][0] in route.fetched]
             part = impl.schedule(leg.problem)
         if route.runs_once(leg):
             part = Schedule(descs, 2, (), [Once((0, 1), part, tuple(descs))])

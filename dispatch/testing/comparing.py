@@ -71,11 +71,18 @@ def _dirty_pad_lanes(result: Any) -> bool:
     return clean.tobytes() != on_host.data.tobytes()
 
 
+def _outputs(call: Call, arguments: dict[str, Any], impl: str) -> list[Any]:
+    """Run the call. Gives its results, and then the operands that it wrote."""
+    returned, steps = call.bound(arguments, impl)(), [(call.op, arguments), *arguments.get("post", ())]
+    written = [value for op, fields in steps for name, value in fields.items() if OPS[op].role(name).is_output]
+    return [*(returned if OPS[call.op].further_results else [returned]), *written]
+
+
 def compare(call: Call, impls: Sequence[str], fill: Any = filling.filled) -> dict[str, str]:
     """Run a problem on each implementation, each time on new tensors from `fill`. Gives what the wrong ones did."""
     problem = call.describe("reference").problem
     given = fill(call)
-    expected = np.array(call.bound(given, "reference")())
+    expected, *others = map(np.array, _outputs(call, given, "reference"))
     scale, tolerance = _scale(problem, given, expected), tolerance_of(problem)
     op = OPS[problem.op]
     signed, norms_of = op.cases.signed_zeros and not problem.post, op.cases.norms
@@ -83,13 +90,12 @@ def compare(call: Call, impls: Sequence[str], fill: Any = filling.filled) -> dic
     own_scales = _own_scales(norms_of, given, expected) if norms_of and is_strict else None
     errors = {}
     for impl in impls:
-        arguments = fill(call)
-        result = call.bound(arguments, impl)()
+        result, *further = _outputs(call, fill(call), impl)
         error = mismatch(result, expected, tolerance, scale, signed)
         if own_scales is not None and not error and (beyond := mismatch(result, expected, 1e-5, own_scales)):
             error = f"relative to their own windows or rows, {beyond}"
-        for name in (problem.name_of(index)[1] for index in problem.outputs[:-1]):
-            error = error or mismatch(arguments[name], given[name], tolerance)
-        if error := error or ("its pad lanes are not zero" if _dirty_pad_lanes(result) else None):
+        for got, wanted in zip(further, others, strict=True):
+            error = error or mismatch(got, wanted, tolerance)
+        if error := error or ("its pad lanes are not zero" if any(map(_dirty_pad_lanes, (result, *further))) else None):
             errors[impl] = error
     return errors

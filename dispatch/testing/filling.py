@@ -54,9 +54,7 @@ def mapped(arguments: Any, function: Callable[[str, str, Any], Any], op: str) ->
             result[name] = [(step, mapped(fields, function, step)) for step, fields in value]
         else:
             result[name] = (
-                [function(op, name, item) for item in value]
-                if OPS[op].role(name).is_list
-                else function(op, name, value)
+                [function(op, name, item) for item in value] if type(value) is list else function(op, name, value)
             )
     return result
 

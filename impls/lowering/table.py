@@ -43,4 +43,5 @@ def _unsupported_arithmetic(own: Signature) -> str | None:
 def layouts_for(problem: Problem) -> Collection[str] | None:
     """None if launches can run on the tensors as they are, and else the layouts that the adapter may give them."""
     blocked = [desc for desc in problem.tensors if desc.blocking]
-    return None if not blocked or LOWERINGS[problem.op].takes_blocked(problem, blocked) else ("nchw", "nhwc")
+    as_they_are = not blocked or (not problem.has_views and LOWERINGS[problem.op].takes_blocked(problem, blocked))
+    return None if as_they_are else ("nchw", "nhwc")

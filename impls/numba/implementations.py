@@ -42,7 +42,7 @@ class Threaded(BaseImplementation):
 
     layouts = None
     post_ops = None
-    in_place = takes_graphs = True
+    in_place = takes_graphs = absorbs_views = True
     route_group = "numba"
     #: What its name, and the name of its coefficients, have before the threading.
     algorithm = priced_like = ""

@@ -26,7 +26,7 @@ Planned = tuple[Lowered, Sequence[Arrangement]]
 class OnDevice(BaseImplementation):
     layouts = None
     post_ops = None
-    in_place = takes_graphs = True
+    in_place = takes_graphs = absorbs_views = True
     route_group = "opencl"
     device_facts: DeviceFacts
 

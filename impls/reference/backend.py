@@ -32,10 +32,13 @@ def _run_step(step: Step, operands: list[np.ndarray], earlier: list[np.ndarray])
         # NumPy compares integers of any two types exactly.
         as_it_is = role.own_dtype is not None or role.is_output or dtype == dtypes.WHOLE
         args[name] = value if as_it_is else value.astype(dtype, copy=False)
-    store = args.pop(STORE, None)
+    store, further = args.pop(STORE, None), [args.pop(name) for name in op.further_results]
     if op.takes_list:
         args = {op.operands[0]: list(args.values())}
-    result = np.asarray(FUNCTIONS[step.op](**args, **dict(step.attrs)))
+    found = FUNCTIONS[step.op](**args, **dict(step.attrs))
+    result, *others = map(np.asarray, found if further else [found])
+    for target, values in zip(further, others, strict=True):
+        target[...] = values
     if not (dtypes.is_float(step.dtype) and dtypes.is_float(result.dtype)):
         result = result.astype(_wide(step.dtype))
     if store is not None:
@@ -71,6 +74,8 @@ class Reference(Implementation):
 
     def build(self, problem: Problem) -> Kernel:
         written = {index: _wide(step.dtype) for step in problem.steps for index in step.writes}
+        for index in map(dict(problem.steps[0].args).__getitem__, OPS[problem.op].further_results):
+            written[index] = problem.operands[index].dtype
         reach = max([1, *(-index for step in problem.steps for _, index in step.args)])
 
         def kernel(*tensors: np.ndarray) -> None:

@@ -1,20 +1,15 @@
-"""Schedules as data: they concatenate, they are one native call, and their problems can be small graphs."""
+"""Schedules as data: they concatenate, and they are one native call."""
 
-import functools
 import sys
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import dispatch as dp
 from dispatch.core import arrays
-from dispatch.core.op import OPS
 from dispatch.core.schedule import Callback, Check, CpuLaunch, DeviceLaunch, Guard, Transfer, concatenated
-from dispatch.core.step import STORE, Step
 from dispatch.eager.executor import executable
-from dispatch.testing import filling, samples
+from dispatch.testing import samples
 
 F32 = np.dtype("f4")
 X, Y = np.random.default_rng(0).standard_normal((2, 6, 10, 9, 11), np.float32)
@@ -102,14 +97,13 @@ def test_a_constant_is_uploaded_and_packed_once_on_a_device(device):
 
 
 class Negative(dp.Implementation):
-    name, ops, post_ops = "mine:negative", ["negative"], ["tanh"]
+    name, ops = "mine:negative", ["negative"]
 
     def terms(self, problem):
         return {"calls": 1}
 
     def build(self, problem):
-        assert all(step.args == (("x", -1),) for step in problem.post)
-        return lambda x, out: np.copyto(out, functools.reduce(lambda y, _: np.tanh(y), problem.post, -x))
+        return lambda x, out: np.negative(x, out=out)
 
 
 def test_the_adapter_converts_a_constant_once():
@@ -117,33 +111,3 @@ def test_the_adapter_converts_a_constant_once():
     with dp.register(Negative()):
         assert len(schedule_of(dp.describe("negative", weight, impl="mine")).once) == 1
         np.testing.assert_array_equal(dp.negative(weight, impl="mine"), -X)
-
-
-@st.composite
-def graphs(draw):
-    """Steps that take any earlier values, of which some are stored, and the NumPy values of all outputs."""
-    steps, values, outputs = [Step("negative", "elementwise", (("x", 0),), (), F32, F32, True)], [-X], []
-    for place in range(1, draw(st.integers(3, 5))):
-        op = draw(st.sampled_from(["tanh", "add", "multiply"]))
-        args = [(name, draw(st.integers(-place, -1))) for name in OPS[op].operands]
-        values.append(getattr(np, op)(*[values[index] for _, index in args]))
-        writes = (1 + len(outputs),) * draw(st.booleans())
-        steps.append(Step(op, "elementwise", (*args, *[(STORE, n) for n in writes]), (), F32, F32, False, writes))
-        outputs += values[-1:] * len(writes)
-    return tuple(steps), [*outputs, values[-1]]
-
-
-@pytest.mark.parametrize("impl", ["reference", "numba", "opencl", "mine"])
-@settings(max_examples=5)
-@given(graphs(), st.lists(st.sampled_from(["nchw", "nhwc", "nc4hw4"]), min_size=5, max_size=5))
-def test_a_problem_can_be_a_graph_with_several_results(impl, request, graph, layouts):
-    if impl == "opencl":
-        request.getfixturevalue("device")
-    steps, expected = graph
-    descs = [dp.TensorDesc(X.shape, layout=layout) for layout in layouts[: len(expected)]]
-    problem = dp.Problem(steps, (dp.TensorDesc(X.shape), *descs[:-1]), descs[-1], given_out=True)
-    outputs = [filling.tensor(np.full(X.shape, np.nan), desc) for desc in descs]
-    with dp.register(Negative()):
-        dp.Descriptor(problem, impl).create()(X, *outputs[:-1], out=outputs[-1])
-    for got, values in zip(outputs, expected, strict=True):
-        np.testing.assert_allclose(got, values, rtol=1e-4, atol=1e-6, err_msg=str(problem))

@@ -52,6 +52,16 @@ def test_random_problems(kind, interpreters, data):
     assert comparing.compare(call, interpreters) == {}
 
 
+@pytest.mark.parametrize("kind", strategies.FAMILIES)
+@settings(max_examples=15)
+@given(data=st.data())
+def test_random_graphs(kind, interpreters, data):
+    call = text.parse(data.draw(strategies.graphs(kind, "", 2000)))
+    problem = call.describe("reference").problem
+    assert text.parse(str(problem)).describe("reference").problem == problem
+    assert comparing.compare(call, interpreters) == {}
+
+
 def early_fold(program, x):
     stage = program.stage()
     return stage.fold("sum", x - stage.fold("max", x))
