@@ -124,3 +124,13 @@ def concatenated(
         host_scratch = max(host_scratch, part.host_scratch_bytes)
         device_scratch = max(device_scratch, part.device_scratch_bytes)
     return Schedule(descs, arguments, steps, once, host_scratch, device_scratch)
+
+
+def keeping_nothing(schedule: Schedule) -> Schedule:
+    """With its work on constants as ordinary steps, into temporaries."""
+    if not schedule.once:
+        return schedule
+    count = len(schedule.descs)
+    parts = [(work.schedule, work.buffers) for work in schedule.once]
+    rest = replace(schedule, arguments=count, once=())
+    return concatenated(schedule.descs, schedule.arguments, [*parts, (rest, range(count))])

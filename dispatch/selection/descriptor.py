@@ -15,13 +15,12 @@ from dispatch.core.locks import cached_property
 from dispatch.core.op import OPS
 from dispatch.core.problem import Problem
 from dispatch.heuristics.model import store
-from dispatch.heuristics.model.costs import TRANSFER, Work
 from dispatch.heuristics.model.perflog import Record
 from dispatch.heuristics.model.pricing import Pricer
 from dispatch.selection import forcing, registry
 from dispatch.selection.candidates import Candidate, consider, seconds_of
 from dispatch.selection.forcing import Policy
-from dispatch.tensor import devices, transfers
+from dispatch.tensor import devices
 
 #: Of candidates with the same price the first wins, and those on a device come last.
 _AFTER_THE_HOSTS = 1 << 30
@@ -123,13 +122,8 @@ class BaseDescriptor:
 
     def _least_transfer(self, facts: DeviceFacts) -> float:
         """What an implementation on the host pays at least for the problem's tensors that are on the device."""
-        total, outputs = 0.0, self.problem.outputs
-        for index, desc in enumerate(self.problem.tensors):
-            if desc.device != HOST:
-                on_host = desc.like(desc.shape, desc.dtype, HOST)
-                ends = (on_host, desc) if index in outputs else (desc, on_host)
-                total += self.pricer.seconds(Work(facts, TRANSFER, 1, transfers.terms(*ends, facts, given=False)))
-        return total
+        fixed, per_byte = self.pricer.least_transfer(facts)
+        return sum([fixed + per_byte * desc.nbytes for desc in self.problem.tensors if desc.device != HOST])
 
     def ranking(self) -> Iterator[Candidate]:
         """The candidates that may run, cheapest first.

@@ -26,6 +26,7 @@ class Pricer:
     def __init__(self, own: Model, shipped: Model, threads: int) -> None:
         self.own, self.shipped, self.threads = own, shipped, threads
         self._rates: dict[tuple[Facts, str, int], Rates | None] = {}
+        self._least_transfers: dict[Facts, tuple[float, float]] = {}
         # Of the shipped files, only the nearest says which devices this machine is likely to have.
         nearest = next((entry.origin for entry in self._sources(host.facts()) if entry.origin), "")
         classes = {name: entry for name, entry in shipped.hardware.items() if entry.origin == nearest} | own.hardware
@@ -99,7 +100,15 @@ class Pricer:
         launch = min((rates.get("calls", 0) + rates.get("launches", 0) for rates in kernels), default=0)
         if isinstance(entry.facts, DeviceFacts) and entry.facts.shares_memory:
             return launch + transfer.get("borrowed arrays", 0), 0
-        return launch, min((rate for name, rate in transfer.items() if name.startswith("bytes")), default=0)
+        return launch, self.least_transfer(entry.facts)[1]
+
+    def least_transfer(self, facts: Facts) -> tuple[float, float]:
+        """The least that copying a tensor to or from a device takes, and the least for each byte."""
+        if facts not in self._least_transfers:
+            rates = self.rates(Work(facts, TRANSFER, 1, {})) or {}
+            per_byte = min((rate for name, rate in rates.items() if name.startswith("bytes")), default=0)
+            self._least_transfers[facts] = min(rates.get("uploads", 0), rates.get("downloads", 0)), per_byte
+        return self._least_transfers[facts]
 
     def devices_under(self, seconds: float, nbytes: int) -> list[DeviceFacts]:
         """The measured devices that could do a call on `nbytes` of host tensors in less than `seconds`."""

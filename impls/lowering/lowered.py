@@ -82,6 +82,22 @@ class Launch(Struct, frozen=True, gc=False):
         return None
 
 
+def launches_of(
+    program: Program, shape: Shape, views: Mapping[Hashable, View], reduced: Collection[int], piece: int
+) -> list[Launch]:
+    """To run `program` over `shape`. With `piece`, views that have one more axis move along it from piece to piece."""
+    chosen = list(map(views.__getitem__, program.names))
+    piece_strides = (0,) * len(chosen)
+    if piece:
+        rank = len(shape)
+        piece_strides = tuple([view.strides[rank] if len(view.strides) > rank else 0 for view in chosen])
+        chosen = [replace(view, strides=view.strides[:rank]) for view in chosen]
+    buffers = tuple(map(_BUFFER, chosen))
+    return [
+        Launch(program, buffers, nest, piece or nest.length, piece_strides) for nest in nests(shape, reduced, chosen)
+    ]
+
+
 class Signature(Struct, frozen=True, cache_hash=True):
     """The part of a problem that its programs depend on. It has no sizes."""
 
@@ -178,16 +194,7 @@ class Launches:
         reduced: Collection[int] = (),
         piece: int = 0,
     ) -> None:
-        """Run `program` over `shape`. With `piece`, views that have one more axis move along it from piece to piece."""
-        chosen = list(map(views.__getitem__, program.names))
-        piece_strides = (0,) * len(chosen)
-        if piece:
-            rank = len(shape)
-            piece_strides = tuple([view.strides[rank] if len(view.strides) > rank else 0 for view in chosen])
-            chosen = [replace(view, strides=view.strides[:rank]) for view in chosen]
-        buffers = tuple(map(_BUFFER, chosen))
-        for nest in nests(shape, reduced, chosen):
-            self.launches.append(Launch(program, buffers, nest, piece or nest.length, piece_strides))
+        self.launches += launches_of(program, shape, views, reduced, piece)
 
 
 class Lowered(Launches):
@@ -198,6 +205,12 @@ class Lowered(Launches):
         self.attrs = dict(self.step.attrs)
         self.signature = signature(problem, target.hoists)
         self.result = view_of(len(problem.operands), problem.result)
+
+    def continued(self) -> "Lowered":
+        """A copy that more can be added to, while this one stays as it is."""
+        other = object.__new__(Lowered)
+        vars(other).update(vars(self), launches=[*self.launches], packings=[*self.packings])
+        return other
 
 
 class Lowering(NamedTuple):

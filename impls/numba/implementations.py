@@ -1,7 +1,7 @@
 """The CPU's implementations: three algorithms, each on several numbers of threads."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar
 
 from msgspec import Struct
@@ -12,22 +12,21 @@ from dispatch.core.desc import TensorDesc
 from dispatch.core.implementation import BaseImplementation, Floor, Terms
 from dispatch.core.problem import Problem
 from dispatch.core.rules import Range
-from dispatch.core.schedule import Check, Guard, Schedule, concatenated
+from dispatch.core.schedule import Check, Guard, Schedule, concatenated, keeping_nothing
 from dispatch.impls.lowering import checks, products, table
 from dispatch.impls.lowering.lowered import Lowered
 from dispatch.impls.numba import scheduling
 from dispatch.impls.numba.planning import arrange, matrix, winograd
 from dispatch.impls.numba.planning.arrange import CPU, MOST_LANES, Arrangement
-from dispatch.impls.numba.planning.matrix import Tiling
-from dispatch.impls.numba.planning.winograd import Patches
 from dispatch.impls.numba.planning.work import LaunchWork, threaded_terms, work_of
 
 
 class Planned(Struct, frozen=True):
-    """An algorithm's launches for a problem, as far as they are the same for any number of threads."""
+    """An algorithm's launches for a problem."""
 
     #: What the algorithm made of the problem.
     own: Any
+    #: Of the launches that run a program. A product's come before its own.
     arrangements: Sequence[Arrangement]
     work: Sequence[LaunchWork]
 
@@ -35,6 +34,20 @@ class Planned(Struct, frozen=True):
 def _planned(own: Any, lowered: Lowered) -> Planned:
     arrangements = [arrange.arrange(launch) for launch in lowered.launches]
     return Planned(own, arrangements, [work_of(arranged) for arranged in arrangements])
+
+
+def _divided(
+    problem: Problem, threads: int, divide: Callable[..., Any], prepare: Callable[..., Any], *args: Any
+) -> Planned:
+    """A product in tasks for so many threads. All counts of threads share what `prepare` makes of it."""
+    memo, key = problem.memo, (prepare, *args)
+    if (divided := memo.get((key, threads))) is None:
+        if (whole := memo.get(key)) is None:
+            own = prepare(problem, *args)
+            whole = memo[key] = _planned(own, own.lowered)
+        tasks, work = divide(whole.own, threads)
+        divided = memo[key, threads] = Planned(tasks, whole.arrangements, [*whole.work, work])
+    return divided
 
 
 class Threaded(BaseImplementation):
@@ -135,22 +148,15 @@ class Tiled(Threaded):
     def least_per_operation(self, op: str) -> Terms:
         return {"vector products": 1 / MOST_LANES}
 
-    def _tiling(self, problem: Problem) -> tuple[Planned, Tiling, Sequence[LaunchWork]]:
-        memo = problem.memo
-        if Tiled not in memo:
-            product = matrix.product_of(problem)
-            memo[Tiled] = _planned(product, product.lowered)
-        if (Tiled, self.threads) not in memo:
-            tiling = matrix.tiling(memo[Tiled].own, self.threads)
-            memo[Tiled, self.threads] = memo[Tiled], tiling, [*memo[Tiled].work, tiling.work]
-        return memo[Tiled, self.threads]
-
     def work(self, problem: Problem) -> Sequence[LaunchWork]:
-        return self._tiling(problem)[2]
+        return self._tiling(problem).work
+
+    def _tiling(self, problem: Problem) -> Planned:
+        return _divided(problem, self.threads, matrix.tiling, matrix.product_of)
 
     def schedule(self, problem: Problem) -> Schedule:
-        planned, tiling, _ = self._tiling(problem)
-        return scheduling.tiled(tiling, planned.arrangements, self.threads)
+        tiling = self._tiling(problem)
+        return scheduling.tiled(tiling.own, tiling.arrangements, self.threads)
 
 
 class Winograd(Tiled):
@@ -168,29 +174,20 @@ class Winograd(Tiled):
     def least_per_operation(self, op: str) -> Terms:
         return {"vector products": (self.side + 2) ** 2 / (3 * self.side) ** 2 / MOST_LANES}
 
-    def _patches(self, problem: Problem) -> tuple[Planned, Patches, Sequence[LaunchWork]]:
-        memo, key = problem.memo, self.algorithm
-        if key not in memo:
-            convolution = winograd.convolution_of(problem, self.side)
-            memo[key] = _planned(convolution, convolution.lowered)
-        if self.name not in memo:
-            patches = winograd.patches_of(memo[key].own, self.threads)
-            memo[self.name] = memo[key], patches, [*memo[key].work, winograd.patches_work(patches)]
-        return memo[self.name]
-
     def work(self, problem: Problem) -> Sequence[LaunchWork]:
-        return self._patches(problem)[2]
+        return self._patches(problem).work
+
+    def _patches(self, problem: Problem) -> Planned:
+        return _divided(problem, self.threads, winograd.patches_of, winograd.convolution_of, self.side)
 
     def terms(self, problem: Problem) -> Terms:
         return {**super().terms(problem), "checks": 1}
 
     def schedule(self, problem: Problem) -> Schedule:
-        planned, patches, _ = self._patches(problem)
         # The fallback is rare, so it packs its weights each time, and a constant keeps only the transformed ones.
-        operands = tuple([desc._replace(constant=False) if desc.constant else desc for desc in problem.operands])
-        direct = super().schedule(Problem(problem.steps, operands, problem.result))
+        patches, direct = self._patches(problem), keeping_nothing(super().schedule(problem))
         parts = (
-            scheduling.by_winograd(patches, planned.arrangements, self.threads),
+            scheduling.by_winograd(patches.own, patches.arrangements, self.threads),
             replace(direct, steps=[Guard(len(direct.steps)), *direct.steps]),
         )
         return concatenated(problem.tensors, direct.arguments, [(part, range(direct.arguments)) for part in parts])

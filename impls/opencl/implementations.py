@@ -116,7 +116,9 @@ class Streaming(OnDevice):
         return super().unsupported(problem)
 
     def plan(self, problem: Problem, target: Gpu) -> Planned:
-        lowered = table.lower(problem, target)
+        # The size of a group only matters to the lowering where it splits rows.
+        if (lowered := problem.memo.get(key := (Lowered, target if target.splits else target.facts))) is None:
+            lowered = problem.memo[key] = table.lower(problem, target)
         return lowered, arrange_all(lowered.launches, lowered.descs, target)
 
 
@@ -146,4 +148,6 @@ class Tiled(OnDevice):
         return None
 
     def plan(self, problem: Problem, target: Gpu) -> Planned:
-        return matrix.tiled(problem, matrix.tile_shape(self.side, products.types_of(problem).accumulator), target)
+        if (product := problem.memo.get((Tiled, target))) is None:
+            product = problem.memo[Tiled, target] = matrix.product_of(problem, target)
+        return matrix.tiled(product, matrix.tile_shape(self.side, product.lowered.step.accumulator), target)

@@ -66,7 +66,7 @@ def test_division_by_an_invariant(size, n):
 @given(*[st.integers(1, 3000)] * 3, st.sampled_from([1, 2, 16]))
 def test_blocks_are_whole_tiles_and_each_has_a_task_of_the_epilogue(rows, inner, columns, threads):
     product = matrix.product_of(dp.describe(f"matmul a=f32:{rows}x{inner} b=f32:{inner}x{columns}").problem)
-    tiled, (_, down, across, _) = matrix.tiling(product, threads), product.sizes
+    tiled, (_, down, across, _) = matrix.tiling(product, threads)[0], product.sizes
     assert (tiled.tall % product.registers.rows, tiled.wide % product.registers.width) == (0, 0)
     tasks = math.ceil(down / tiled.tall) * math.ceil(across / tiled.wide)
     assert tiled.work.tasks == tasks == product.epilogue.in_blocks(tiled.tall, tiled.wide, np.dtype("f4")).tasks
@@ -76,7 +76,7 @@ def test_blocks_are_whole_tiles_and_each_has_a_task_of_the_epilogue(rows, inner,
 @given(st.integers(1, 9), *[st.integers(8, 300)] * 3, st.sampled_from([2, 4]), st.sampled_from([1, 16]))
 def test_no_task_has_more_patches_than_its_workspace(batch, channels, height, width, side, threads):
     text = f"conv2d x=f32:{batch}x{channels}x{height}x{width} weight=f32:{width}x{channels}x3x3 padding=1"
-    patches = winograd.patches_of(winograd.convolution_of(dp.describe(text).problem, side), threads)
+    patches, _ = winograd.patches_of(winograd.convolution_of(dp.describe(text).problem, side), threads)
     assert patches.strips == batch * math.ceil(height / side) * math.ceil(math.ceil(width / side) / patches.strip)
     assert math.ceil(patches.strips / patches.parts) * patches.strip <= patches.tall
 

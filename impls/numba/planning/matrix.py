@@ -129,15 +129,14 @@ class Tiling(Struct, frozen=True):
     product: Product
     tall: int
     wide: int
-    work: LaunchWork
 
 
-def tiling(product: Product, threads: int) -> Tiling:
+def tiling(product: Product, threads: int) -> tuple[Tiling, LaunchWork]:
     (batches, rows, columns, inner), size = product.sizes, product.types.factor.itemsize
     tasks, _, tall, wide = blocking.soonest(product.blocks, threads)
     edges = batches * inner * size * (rows * -(-columns // wide) + columns * -(-rows // tall))
     footprint = batches * size * (inner * columns + rows * columns + rows * product.axes.inner[-1].size)
-    return Tiling(product, tall, wide, LaunchWork(tasks, footprint, product.amounts | {"bytes of block edges": edges}))
+    return Tiling(product, tall, wide), LaunchWork(tasks, footprint, product.amounts | {"bytes of block edges": edges})
 
 
 def _segments(inner: Sequence[Axis], itemsize: int) -> tuple[int, list[int]]:

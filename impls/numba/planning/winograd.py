@@ -213,12 +213,13 @@ def convolution_of(problem: Problem, side: int) -> Convolution:
     )
 
 
-def patches_of(own: Convolution, threads: int) -> Patches:
+def patches_of(own: Convolution, threads: int) -> tuple[Patches, LaunchWork]:
     division = blocking.soonest(_divisions(own, threads), threads)[2:]
-    return Patches(own, blocking.for_rows(own.registers, division[2]), *division)
+    patches = Patches(own, blocking.for_rows(own.registers, division[2]), *division)
+    return patches, _work(patches)
 
 
-def patches_work(patches: Patches) -> LaunchWork:
+def _work(patches: Patches) -> LaunchWork:
     own, registers = patches.convolution, patches.registers
     (batch, outputs, height, width), inputs = own.result, own.shape[1]
     points, count = (own.side + 2) ** 2, batch * -(-height // own.side) * -(-width // own.side)

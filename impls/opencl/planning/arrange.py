@@ -129,14 +129,20 @@ class Arranger:
         self.unit = Axis(1, (0,) * len(launch.buffers))
         self.kept, self.reduced = launch.nest.kept[::-1] or [self.unit], launch.nest.reduced[::-1] or [self.unit]
         self.group = power_below(min(target.group, target.facts.max_group))
+        #: The axis that was last asked about, and for each slot what every start of a run along it is a multiple of.
+        self._measured: Axis | None = None
+        self._starts: Sequence[int] = ()
 
     def is_dense(self, slot: int, axis: Axis, count: int) -> bool:
         """Whether `count` elements along `axis` are contiguous, and start on a boundary of their size."""
         if axis.strides[slot] != 1 or axis.size % count or not self.aligned[slot]:
             return False
-        others = [other.strides[slot] for other in (*self.kept, *self.reduced) if other is not axis]
-        start = math.gcd(self.launch.nest.offsets[slot], self.launch.piece_strides[slot], *others)
-        return start * self.program.itemsizes[slot] % min(count * self.program.itemsizes[slot], VECTOR_BYTES) == 0
+        if axis is not self._measured:
+            others = [other.strides for other in (*self.kept, *self.reduced) if other is not axis]
+            starts = map(math.gcd, self.launch.nest.offsets, self.launch.piece_strides, *others)
+            self._measured, self._starts = axis, [*starts]
+        size = self.program.itemsizes[slot]
+        return self._starts[slot] * size % min(count * size, VECTOR_BYTES) == 0
 
     def widest(self, slot: int, axis: Axis, multiple_of: int = 0) -> int:
         """The longest vector along `axis` that suits this slot and the others that are contiguous there."""

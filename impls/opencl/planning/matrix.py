@@ -12,9 +12,9 @@ from dispatch.impls.ir.program import Program
 from dispatch.impls.lowering import products
 from dispatch.impls.lowering.elementwise import packed_in_order
 from dispatch.impls.lowering.epilogue import OpProgram
-from dispatch.impls.lowering.lowered import Launch, Lowered, Signature, memoised
+from dispatch.impls.lowering.lowered import Launch, Lowered, Signature, launches_of, memoised
 from dispatch.impls.lowering.products import Sides
-from dispatch.impls.lowering.views import Axis, Nest, nests, volume
+from dispatch.impls.lowering.views import Axis, Nest, volume
 from dispatch.impls.opencl.planning.arrange import BUSY_ITEMS, Arrangement, Arranger, Factor, Gpu, Tile, arrange_all
 
 #: For each side of a tile: the side of a work-item's part, and the steps of the inner index between barriers.
@@ -73,36 +73,48 @@ def _piece(tile: TileShape, sides: Sides, units: int) -> int:
     return -(-inner // (pieces * tile.step)) * tile.step
 
 
-def tiled(problem: Problem, tile: TileShape, target: Gpu) -> tuple[Lowered, list[Arrangement]]:
-    """The launches before the tile, the tile, and those after it."""
+class Product(NamedTuple):
+    """What is the same for every size of tile."""
+
+    #: It has the launches that come before the tile.
+    lowered: Lowered
+    before: list[Arrangement]
+    space: products.Contraction
+    #: The tile's launch with the whole inner axis in one piece.
+    launch: Launch
+    sides: Sides
+
+
+def _sorted(program: Program, space: products.Contraction, piece: int = 0) -> tuple[Launch, Sides]:
+    """The tile's launch, with its inner axes in the order of the first factor."""
+    (launch,) = launches_of(program, space.shape, space.views, space.reduced, piece)
+    sides = products.sides_of(launch.nest, program.names.index(0))
+    return replace(launch, nest=Nest(launch.nest.offsets, launch.nest.kept, sides.inner)), sides
+
+
+def product_of(problem: Problem, target: Gpu) -> Product:
     lowered = Lowered(problem, target)
-    shape, reduced, views = space = products.contraction(lowered)
+    space = products.contraction(lowered)
     if problem.op == "conv2d":
         _weights_like_image(lowered, space)
-    before = len(lowered.launches)
+    before = arrange_all(lowered.launches, lowered.descs, target)
+    return Product(lowered, before, space, *_sorted(_program(lowered.signature, space.padded, False), space))
 
-    def sorted_for(program: Program) -> tuple[Nest, Sides, int]:
-        """Also gives the slot of the first factor."""
-        chosen = [replace(views[name], strides=views[name].strides[: len(shape)]) for name in program.names]
-        (nest,), first = nests(shape, reduced, chosen), program.names.index(0)
-        sides = products.sides_of(nest, first)
-        return Nest(nest.offsets, nest.kept, sides.inner), sides, first
 
-    program = _program(lowered.signature, space.padded, False)
-    nest, sides, first = sorted_for(program)
-    piece, piece_strides = _piece(tile, sides, target.facts.units), (0,) * len(program.slots)
-    if piece < nest.length:
-        pieces = (*(1 if axis in reduced else size for axis, size in enumerate(shape)), -(-nest.length // piece))
-        order = [len(shape), *views["result"].order]
-        views["partial"] = lowered.scratch(pieces, products.types_of(problem).accumulator, order)
-        products.merge(lowered, pieces, views)
-        program = _program(lowered.signature, space.padded, True)
-        nest, sides, first = sorted_for(program)
-        piece_strides = (views["partial"].strides[-1], *[0] * (len(program.slots) - 1))
-    launch = Launch(program, tuple(views[name].buffer for name in program.names), nest, piece, piece_strides)
-    arrangements = arrange_all(lowered.launches[:before], lowered.descs, target)
-    arrangements.append(_arranged(Arranger(launch, lowered.descs, target), tile, sides, first))
-    return lowered, arrangements + arrange_all(lowered.launches[before:], lowered.descs, target)
+def tiled(product: Product, tile: TileShape, target: Gpu) -> tuple[Lowered, list[Arrangement]]:
+    """The launches before the tile, the tile, and those after it."""
+    lowered, before, (shape, reduced, views), launch, sides = product
+    piece, length, after = _piece(tile, sides, target.facts.units), launch.nest.length, []
+    if piece < length:
+        lowered = lowered.continued()
+        pieces = (*(1 if axis in reduced else size for axis, size in enumerate(shape)), -(-length // piece))
+        partial = lowered.scratch(pieces, lowered.step.accumulator, [len(shape), *views["result"].order])
+        space = products.Contraction(shape, reduced, views | {"partial": partial})
+        products.merge(lowered, pieces, space.views)
+        launch, sides = _sorted(_program(lowered.signature, space.padded, True), space, piece)
+        after = arrange_all(lowered.launches[len(product.lowered.launches) :], lowered.descs, target)
+    arranger = Arranger(replace(launch, piece=piece), lowered.descs, target)
+    return lowered, [*before, _arranged(arranger, tile, sides, launch.program.names.index(0)), *after]
 
 
 def _arranged(arranger: Arranger, tile: TileShape, sides: Sides, first: int) -> Arrangement:
