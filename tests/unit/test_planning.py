@@ -66,10 +66,10 @@ def test_division_by_an_invariant(size, n):
 @given(*[st.integers(1, 3000)] * 3, st.sampled_from([1, 2, 16]))
 def test_blocks_are_whole_tiles_and_each_has_a_task_of_the_epilogue(rows, inner, columns, threads):
     product = matrix.product_of(dp.describe(f"matmul a=f32:{rows}x{inner} b=f32:{inner}x{columns}").problem)
-    tiled, (_, down, across, _) = matrix.tiling(product, threads)[0], product.sizes
+    (tiled, work), (_, down, across, _) = matrix.tiling(product, threads), product.sizes
     assert (tiled.tall % product.registers.rows, tiled.wide % product.registers.width) == (0, 0)
     tasks = math.ceil(down / tiled.tall) * math.ceil(across / tiled.wide)
-    assert tiled.work.tasks == tasks == product.epilogue.in_blocks(tiled.tall, tiled.wide, np.dtype("f4")).tasks
+    assert work.tasks == tasks == product.epilogue.in_blocks(tiled.tall, tiled.wide, np.dtype("f4")).tasks
 
 
 @settings(max_examples=60)
