@@ -65,7 +65,7 @@ def call(op: Op, operands: Sequence[Any], attrs: Sequence[Any], post: Any, dtype
             key.append((out.shape, out.strides, out.dtype))
         else:
             target = checked_out(op, out)
-            key.append(_target_token(target))
+            key.append((_target_token(target),))  # In a tuple, or it could pass for the last step's `store`.
     try:
         primitive = _primitives[tuple(key)]
     except (KeyError, TypeError):  # With an argument that has no hash, the miss path says what is wrong with it.

@@ -40,7 +40,12 @@ def _comparer(first: TensorDesc, second: TensorDesc, may_be_same: bool) -> Calla
 def detector(problem: Problem, in_place: bool) -> Callable[[list[Any]], bool]:
     """A function of a call's tensors that tells whether running in the usual way would be wrong."""
     descs, outputs, tests = problem.tensors, problem.outputs, []
-    names = {index: problem.name_of(index)[1] for index in outputs[:-1]} | {outputs[-1]: "out"}
+    names = {
+        index: f"{name} of post-op {place} ({step.op})" if place else name
+        for place, step in enumerate(problem.steps)
+        for name, index in step.args
+        if index in step.writes
+    } | {outputs[-1]: "out"}
     # After a view, an element of the result no longer comes from its own place in the operands.
     in_place = in_place and not problem.has_views
     for step in problem.steps:

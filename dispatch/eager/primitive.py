@@ -165,7 +165,7 @@ class Primitive:
         """A Python integer that the other side's type cannot hold compares as an infinity does."""
         problem = self.problem
         step = next(step for step in problem.steps if index in dict(step.args).values())
-        (other,) = {own for _, own in step.args} - {index}
+        (other,) = {own for _, own in step.args} - {index, *step.writes}
         if other >= 0 and problem.operands[other].scalar:
             difference = values[index] - int(values[other])
             values[index], values[other] = (difference > 0) - (difference < 0), 0

@@ -77,14 +77,18 @@ def _bind_step(main: Op, main_attrs: Sequence[Any], step: Any) -> Request:
         )
     name, *given = step
     if (op := OPS.get(name)) is None:
-        raise unknown(f"post-op of {main.name}:", name, [key for key, other in OPS.items() if other.fusable])
+        raise unknown(
+            f"post-op of {main.name}:", name, [key for key, other in OPS.items() if other.fusable or other.unview]
+        )
     if not (op.fusable or op.unview):
-        raise ValueError(f"{main.name}: {name} cannot be a post-op, as it is not elementwise")
+        raise ValueError(f"{main.name}: {name} cannot be a post-op, as it is not elementwise, nor a view")
     keywords = given.pop() if given and type(given[-1]) is dict else None
     if keywords and STORE in keywords and op.fusable:
         own = _bind_step(main, main_attrs, (name, *given, {key: keywords[key] for key in keywords.keys() - {STORE}}))
-        target = checked_target(keywords[STORE], f"{main.name}: post-op {name}: {STORE}")
-        return Request(op, [*own.operands, target], own.attrs)
+        where, store = f"{main.name}: post-op {name}: {STORE}", keywords[STORE]
+        if type(store) is Earlier:
+            raise TypeError(f"{where} must be an array or a tensor, got {store!r}")
+        return Request(op, [*own.operands, checked_target(store, where)], own.attrs)
     for value in (*given, *keywords.values()) if keywords else given:
         if type(value) is Earlier:
             break
@@ -129,20 +133,19 @@ def resolve(requests: Sequence[Request], dtype: Any, out: Any) -> Problem:
 
     if outcome.largest:
         _check_indices_fit(f"{name}: dtype", outcome.largest, outcome.dtype)
-    wanted = (Outcome(shape, step.compute, step.dtype, like), *outcome.further)
-    results = [] if out is None else _given_results(op, steps, outcome, wanted, out)
-    devices = {desc.device for desc in (*operands, *results) if desc.device != HOST}
+    last = outcome if len(steps) == 1 else Outcome(shape, step.compute, step.dtype, like)
+    given = () if out is None else _given_results(op, steps, outcome, (last, *outcome.further), out)
+    devices = {desc.device for desc in (*operands, *given) if desc.device != HOST}
     if len(devices) > 1:
         raise ValueError(f"{name}: the operands are on different devices, {' and '.join(sorted(devices))}")
-    device = devices.pop() if devices else HOST
-    result, *further = results or [_new_result(own, device) for own in wanted]
+    device, further = devices.pop() if devices else HOST, len(outcome.further)
     if further:
-        indices = tuple(range(len(operands), len(operands) + len(further)))
+        indices = tuple(range(len(operands), len(operands) + further))
         args = (*steps[0].args, *zip(op.further_results, indices, strict=True))
         steps[0] = replace(steps[0], args=args, writes=steps[0].writes + indices)
-    return Problem(
-        tuple(steps), (*operands, *further), result, asked, out is not None, current_precision(), len(further)
-    )
+        operands += given[1:] or [_new_result(own, device) for own in outcome.further]
+    result = given[0] if given else _new_result(last, device)
+    return Problem(tuple(steps), tuple(operands), result, asked, out is not None, current_precision(), further)
 
 
 def _new_result(wanted: Outcome, device: str) -> TensorDesc:

@@ -90,6 +90,22 @@ def test_a_value_is_not_rounded_on_its_way_through_a_view(family):
     assert dp.add(x, 1, post=post).tolist() == [[0, 1]] * 3
 
 
+@pytest.mark.parametrize("layout", ["nchw", "nc4hw4"])
+def test_a_store_is_not_taken_for_out(layout):
+    x, other = dp.reorder(X, layout), dp.reorder(Y, layout)
+    assert dp.negative(x, post="abs", out=other) is other
+    other[...] = 0
+    for got in (dp.negative(x, post=("abs", {"store": other})), other):
+        np.testing.assert_array_equal(got, abs(X))
+    with pytest.raises(ValueError, match=r"store of post-op 2 \(exp\) and store of post-op 1 \(abs\) share memory"):
+        dp.negative(x, post=[("abs", {"store": other}), ("exp", {"store": other})])
+
+
+def test_a_stored_comparison_takes_an_integer_of_any_size(family):
+    store = np.zeros(3, bool)
+    assert dp.negative(np.int64([1, 2, 3]), post=("less", 2**63, {"store": store})).all() and store.all()
+
+
 @pytest.mark.parametrize(
     ("problem", "message"),
     [
@@ -100,6 +116,7 @@ def test_a_value_is_not_rounded_on_its_way_through_a_view(family):
         ("exp x=f32:2x3 post=transpose out=f32:2x3", "out has shape \\(2, 3\\), but the result has shape \\(3, 2\\)"),
         ("exp x=f32:4 post=abs store=f32:5", "post-op abs: store has shape \\(5,\\)"),
         ("exp x=f32:4 post=abs store=i32:4", "post-op abs: store has dtype int32"),
+        ("exp x=f32:4 post=abs store=result", "store must be an array or a tensor, got dispatch.RESULT"),
         ("exp x=f32:4 post=abs store=2", "store must be an array or a tensor"),
         ("exp x=f32:4 post=abs store=f32:4 out=f32:3x4", "out has shape"),
         ("exp x=f32:4 post=transpose store=f32:4", "post-op transpose takes the arguments"),

@@ -116,7 +116,8 @@ class OpenClDevice(Device):
         self.may_wait = context is None and self.facts.kind == "gpu" and threading.main_thread().is_alive()
         own = self.facts.kind == "gpu" and not self.facts.shares_memory
         room = device.global_mem_size if own else min(device.global_mem_size, host.memory_bytes())
-        #: Held for all work on the queue. Kernel arguments need that, and NVIDIA's driver was seen to crash without.
+        #: Held for all work on the queue, after draining the backlog. Kernel arguments need that, and NVIDIA's driver
+        #: was seen to crash without.
         self.lock = fork_safe_lock()
         # A GPU's driver waits for its kernels when it allocates or releases, so there more may be idle.
         self.pool = Pool(
@@ -146,22 +147,26 @@ class OpenClDevice(Device):
             raise DeviceError(FORKED)
         if self._queue is None:
             self._open()
-        if self.drain:
-            with self.lock:
-                if status := self.drain():
-                    raise self._refusal(status)
+        if status := self._drained():
+            raise self._refusal("an earlier call's launch", status)
         return self._queue
 
-    def _refusal(self, status: int) -> DeviceError:
-        return DeviceError(f"{self.facts.name}: a launch failed: {cl.status_code.to_string(status, '%d')}")
+    def _drained(self) -> int:
+        """Submit the backlog, which leaves the driver to the lock's holder. Gives the status."""
+        if self.drain is None or self.forked:
+            return 0
+        with self.lock:
+            return self.drain()
+
+    def _refusal(self, launch: str, status: int) -> DeviceError:
+        return DeviceError(f"{self.facts.name}: {launch} failed: {cl.status_code.to_string(status, '%d')}")
 
     def stop_waiting(self) -> None:
         """From now on the driver has each launch before its call returns."""
-        if self.may_wait and not self.forked:
+        if self.may_wait:
             with self.lock:
                 self.may_wait = self._driver["may_wait"] = False
-                if self.drain:
-                    self.drain()
+                self._drained()
 
     @_reported
     def _open(self) -> None:
@@ -200,10 +205,8 @@ class OpenClDevice(Device):
         return self.pool.taker(size if size <= self.facts.max_allocation else nbytes)
 
     def release_idle(self) -> None:
-        with self.lock:
-            if self.drain:
-                self.drain()  # The backlog holds buffers.
-            self.pool.clear()
+        self._drained()  # The backlog holds buffers.
+        self.pool.clear()
 
     def borrow(self, array: np.ndarray) -> Memory | None:
         if not (self.facts.shares_memory and array.flags.c_contiguous and array.size and array.ctypes.data % 16 == 0):
@@ -327,7 +330,7 @@ class OpenClDevice(Device):
                     self._watching(native, buffers, traffic, checks) if checks or self._is_watched else native(buffers)
                 )
             if status is not None and status < 0:
-                raise self._refusal(status)
+                raise self._refusal("this or an earlier call's launch" if self.may_wait else "a launch", status)
             return status
 
         return queue
@@ -387,6 +390,7 @@ class OpenClDevice(Device):
             if events and not wait and events[-1].command_execution_status > cl.command_execution_status.COMPLETE:
                 return None
             with self.lock:
+                self._drained()
                 for event in events[-1:]:
                     event.wait()
                 return 1e-9 * sum(event.profile.end - event.profile.start for event in events) if profiled else 0.0
