@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from dispatch.core import host
-from dispatch.core.desc import TensorDesc
+from dispatch.core.desc import TensorDesc, contiguous
 from dispatch.core.locks import fork_safe_lock
 from dispatch.core.pool import Pool
 
 #: glibc may hand memory above 128 KiB back to the system, and every page of it then faults when it is used again.
 POOLED_BYTES = 128 << 10
-PAGE = 4096
+PAGE, CACHE_LINE = 4096, 64
 #: The effort that NumPy may spend on showing that two arrays with interleaved elements share none.
 MAX_WORK = 1000
 #: The packed copies of a constant may cover it this many times. Growing slices would otherwise keep one each, for ever.
@@ -99,9 +99,16 @@ class ConstantMemory:
                 self.covered -= self.copies.pop(next(iter(self.copies)))[1]
 
 
+def on_cache_lines(desc: TensorDesc) -> np.ndarray:
+    """Lasting memory for a dense tensor. NumPy aligns to 16 bytes, and a load that spans two lines counts twice."""
+    memory = np.empty(desc.nbytes + CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % CACHE_LINE
+    return shifted(memory[start : start + desc.nbytes].view(desc.dtype), 0, desc)
+
+
 def frozen_copy(values: np.ndarray, desc: TensorDesc) -> np.ndarray:
     """Logical values in new memory for the dense `desc`. NumPy cannot make the array writable."""
-    copy = np.empty(desc.padded().size, desc.dtype)
+    copy = on_cache_lines(contiguous((desc.padded().size,), desc.dtype))
     pack(values, shifted(copy, 0, desc), desc)
     return shifted(np.asarray(ConstantMemory(copy)).view(desc.dtype), 0, desc)
 

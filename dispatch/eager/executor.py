@@ -98,7 +98,8 @@ def _constants(schedule: Schedule) -> list[tuple[int, Run]]:
 def _maker(schedule: Schedule, of_source: Callable[[Any], Any] | None) -> Callable[[Any], Any]:
     def make(constant: Any) -> Any:
         # Bound only now, as a constant that has met another shape has its copy already.
-        target = transfers.allocator(schedule.descs[1])()
+        desc = schedule.descs[1]
+        target = arrays.on_cache_lines(desc) if desc.device == HOST else transfers.allocator(desc)()
         executable(schedule)([of_source(constant) if of_source else constant, target])
         return target
 

@@ -111,3 +111,11 @@ def test_the_adapter_converts_a_constant_once():
     with dp.register(Negative()):
         assert len(schedule_of(dp.describe("negative", weight, impl="mine")).once) == 1
         np.testing.assert_array_equal(dp.negative(weight, impl="mine"), -X)
+
+
+def test_a_constant_and_its_packed_copies_start_on_cache_lines():
+    for channels in range(2, 10):
+        weight = dp.constant(Y[0, :channels, None, :3, :3])
+        dp.conv2d(X[:, :channels], weight, groups=channels, impl="numba:serial")
+        ((packed, _),) = arrays.owner_of(weight.data).copies.values()
+        assert weight.data.ctypes.data % 64 == packed.ctypes.data % 64 == 0
