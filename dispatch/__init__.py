@@ -14,7 +14,7 @@ from dispatch.eager.cache import cache_clear, cache_info
 from dispatch.eager.describing import describe
 from dispatch.eager.observers import perf_log
 from dispatch.eager.primitive import Descriptor, Primitive
-from dispatch.eager.resolve import RESULT
+from dispatch.eager.requests import RESULT
 from dispatch.heuristics.model.store import load_model
 from dispatch.ops import *  # noqa: F403
 from dispatch.selection.candidates import Candidate

@@ -11,7 +11,8 @@ from dispatch.core.dlpack import Bfloat16Array
 from dispatch.core.op import Op
 from dispatch.eager import cache, observers
 from dispatch.eager.primitive import Descriptor, Primitive
-from dispatch.eager.resolve import Earlier, Request, bind_post, checked_out, resolve
+from dispatch.eager.requests import Earlier, Request, bind_post
+from dispatch.eager.resolve import checked_out, resolve
 from dispatch.eager.values import checked_numbers
 from dispatch.selection.forcing import current_scope
 from dispatch.tensor import Tensor

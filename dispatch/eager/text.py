@@ -17,7 +17,7 @@ from dispatch.core.op import FUNCTIONS, OPS, Op, find_op
 from dispatch.core.step import STORE
 from dispatch.eager.calls import Describing
 from dispatch.eager.primitive import Descriptor
-from dispatch.eager.resolve import RESULT, earlier
+from dispatch.eager.requests import RESULT, earlier
 from dispatch.selection import forcing
 
 MAX_TEXT = 1 << 18

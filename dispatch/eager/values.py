@@ -12,7 +12,7 @@ from dispatch.core.errors import ScalarOutOfRange
 from dispatch.core.op import OPS, ranges_of
 from dispatch.core.problem import Problem
 from dispatch.core.rules import Range
-from dispatch.eager.resolve import Earlier, Request
+from dispatch.eager.requests import Earlier, Request
 from dispatch.tensor.operands import SCALARS, coerce
 
 

@@ -63,9 +63,9 @@ def _reaches_before(steps: Sequence[Step], start: int) -> bool:
 def _fuses(impl: BaseImplementation, step: Step) -> bool:
     if impl.post_ops is not None and step.op not in impl.post_ops:
         return False
-    return impl.takes_graphs or (
-        not step.writes and step.viewed is None and all(index >= PREVIOUS for _, index in step.args)
-    )
+    if impl.takes_graphs:
+        return True
+    return not step.writes and step.viewed is None and all(index >= PREVIOUS for _, index in step.args)
 
 
 def find_route(impl: BaseImplementation, problem: Problem, place: str) -> Route | str:
@@ -85,6 +85,7 @@ def find_route(impl: BaseImplementation, problem: Problem, place: str) -> Route 
     else:
         while _reaches_before(steps, fused):
             fused -= 1
+    # Until the views that are left can be absorbed, the last of them starts a pass of its own.
     while (route := _Router(impl, problem, place, layouts).route(fused)) is None:
         fused = max(number for number in range(fused) if steps[number].viewed is not None)
     return route

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dispatch.eager.resolve import RESULT
+from dispatch.eager.requests import RESULT
 from dispatch.ops import reorder
 from dispatch.selection.forcing import precision
 from dispatch.tensor import constant

@@ -1,7 +1,7 @@
 """A device's backlog: the launches that calls have made and its driver has not been given yet.
 
-A GPU's driver takes about twice as long over a small launch as all of our Python does. So during a burst of launches a
-thread of the device's own calls the driver, while the caller prepares the next.
+A GPU's driver takes longer over a small launch than all of our Python does. So during a burst of launches a thread
+of the device's own calls the driver, while the caller prepares the next.
 """
 
 import ctypes
@@ -21,10 +21,8 @@ _backlogs: dict[Device, "Backlog"] = {}
 
 class Backlog:
     def __init__(self, device: Device) -> None:
-        memory, catch_up = (
-            threads.lasting_bytes(PENDING_AT + PENDING * PENDING_BYTES),
-            kernels.named("backlog", "catch_up"),
-        )
+        memory = threads.lasting_bytes(PENDING_AT + PENDING * PENDING_BYTES)
+        catch_up = kernels.named("backlog", "catch_up")
         table = BacklogTable(device.driver_table(), catch_up, alarm=threads.taken_lock(), pillow=threads.taken_lock())
         np.frombuffer(memory, BacklogTable.dtype(), 1)[0] = words(table)
         self.address, self._has_thread = memory.ctypes.data, False
