@@ -42,6 +42,8 @@ _missed: list[int] = []
 
 #: A back end adds a function here that gives its compiler's own lock, or None while that compiler is not loaded.
 compiler_locks: list[Callable[[], Any]] = []
+#: The same for a lock that is taken inside all others, such as a library's around each call into its C code.
+innermost_locks: list[Callable[[], Any]] = []
 
 
 def _hold_for_fork(lock: Any) -> None:
@@ -57,10 +59,10 @@ def _hold_for_fork(lock: Any) -> None:
 
 
 def _before_fork() -> None:
-    # In the order in which a compile takes them. A compiler may only be loaded while we wait for the first.
-    _hold_for_fork(compiling)
-    for lock in filter(None, (*[find() for find in compiler_locks], importing)):
-        _hold_for_fork(lock)
+    # In the order in which a compile takes them. A library may only be loaded while we wait for an earlier one.
+    for find in (lambda: compiling, *compiler_locks, lambda: importing, *innermost_locks):
+        if lock := find():
+            _hold_for_fork(lock)
 
 
 def _after_fork(in_parent: bool) -> None:

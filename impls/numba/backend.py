@@ -15,6 +15,7 @@ from dispatch.impls.numba.implementations import Streaming, Tiled, Winograd2, Wi
 from dispatch.impls.numba.runtime import binding
 
 locks.compiler_locks.append(internals.compiler_lock)
+locks.innermost_locks.append(internals.llvm_lock)
 
 
 class NumbaBackend(Backend):

@@ -27,6 +27,12 @@ def compiler_lock() -> Any:
     return getattr(getattr(sys.modules.get("numba.core.compiler_lock"), "global_compiler_lock", None), "_lock", None)
 
 
+def llvm_lock() -> Any:
+    """The lock that llvmlite holds around each call into LLVM, if it is loaded. Any thread's finalisers take it."""
+    library = getattr(sys.modules.get("llvmlite.binding.ffi"), "lib", None)
+    return None if library is None else library._lock._lock
+
+
 def _target() -> Any:
     from numba.core.registry import cpu_target
 

@@ -136,6 +136,24 @@ def test_a_fork_while_another_thread_compiles(python, tmp_path):
 
 
 @linux
+def test_a_fork_while_another_thread_asks_llvm_about_the_processor(python):
+    code = """
+    from llvmlite import binding
+    ask, begun = binding.get_host_cpu_features, threading.Event()
+    def slowly():
+        with binding.ffi.lib._lock:
+            begun.set()
+            time.sleep(0.3)
+            return ask()
+    binding.get_host_cpu_features = slowly
+    threading.Thread(target=dp.describe, args=("exp x=f32:9",)).start()
+    begun.wait()
+    in_child(lambda: dp.describe("exp x=f32:9").impl)
+    """
+    python(FORKS + code, DISPATCH_EXCLUDE="opencl")
+
+
+@linux
 def test_ctrl_c_while_a_fork_waits_arrives_after_it(python):
     code = """
     from dispatch.core import locks

@@ -9,6 +9,7 @@ from llvmlite import ir
 from dispatch.core.device import DriverTable
 from dispatch.core.table import WORD_BYTES
 from dispatch.impls.numba.codegen.hooks import WORD, call, entry, external, hook, poke, reader
+from dispatch.impls.numba.codegen.memory import prefetch
 from dispatch.impls.numba.codegen.python import (
     DATA,
     attribute,
@@ -39,8 +40,10 @@ from dispatch.impls.numba.tables import (
 ASLEEP, WAKING, AWAKE = range(3)
 #: The launches in a row, with no other use of the queue between them, that are worth the microseconds of waking it.
 BURST = 8
-#: A caller that has waited this many pauses, a few launches' time, takes the thread to have lost its core.
-PATIENCE = 512
+#: The counts lie on cache lines that the caller uses too, so in a long backlog they are exchanged only this often.
+BATCH = 8
+#: A caller that has waited this many pauses, more than a batch takes, takes the thread to have lost its core.
+PATIENCE = 2048
 #: A driver blocks while its own queue is full. A caller that waits for that looks again after this many microseconds.
 NAP = 100
 
@@ -56,6 +59,7 @@ FAULTS_AT, OWN_FAULT_AT = PendingTable.offsets().faults, PendingTable.offsets().
 backlog_table, caller_table, pending_table = reader(BacklogTable), reader(CallerTable), reader(PendingTable)
 device_launch, device_slot, driver_table = reader(DeviceLaunchTable), reader(DeviceSlotTable), reader(DriverTable)
 copy_bytes, nap_on = external("memcpy"), external("PyThread_acquire_lock_timed")
+fetch = hook(prefetch)
 #: OpenCL's functions give 32 bits, and leave anything in the rest of the register.
 status_of = hook(lambda builder, word: builder.sext(builder.trunc(word, ir.IntType(32)), WORD))
 
@@ -69,8 +73,13 @@ def place_of(backlog: int, number: int) -> int:
 def submit(backlog: int) -> int:
     """With the claim: give the driver all that is written. A launch that it refuses stays first. Gives the status."""
     driver, number, status = driver_table(backlog_table(backlog).driver), load(backlog + SUBMITTED), 0
-    while not status and number < load(backlog + WRITTEN):
+    written = load(backlog + WRITTEN)
+    while not status and number < written:
         start = place_of(backlog, number)
+        if number + 1 < written:
+            # A usual launch takes two cache lines, which are still in the caller's core.
+            fetch(place_of(backlog, number + 1))
+            fetch(place_of(backlog, number + 1) + 64)
         pending = pending_table(start)
         launch, words, count = device_launch(pending.launch), start + HEAD_BYTES, pending.memories
         set_argument, kernel, handles = driver.set_argument, launch.kernel, words + WORD_BYTES * launch.slots
@@ -90,7 +99,9 @@ def submit(backlog: int) -> int:
             if launch.flushes and driver.flush:
                 call(driver.flush, driver.queue)  # If this fails, so does the next wait, which flushes too.
             number += 1
+        if status or number == written or number & (BATCH - 1) == 0:
             store(backlog + SUBMITTED, number)
+            written = load(backlog + WRITTEN)
     if status:
         store(backlog + FAILED, 1)
     return status
