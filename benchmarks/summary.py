@@ -11,7 +11,6 @@ from typing import Any
 
 import dispatch as dp
 from benchmarks.worker import OURS
-from dispatch.core.op import OPS
 
 Row = dict[str, Any]
 
@@ -25,13 +24,7 @@ def _problem(row: Row) -> dp.Problem:
 
 
 def _bytes(row: Row) -> int:
-    return sum(desc.nbytes for desc in (*_problem(row).operands, _problem(row).result))
-
-
-def _products(row: Row) -> int:
-    problem = _problem(row)
-    count = OPS[problem.op].operations
-    return count(problem.steps[0], problem.operands, problem.result) if count else 0
+    return sum(desc.nbytes for desc in _problem(row).tensors)
 
 
 def figures(rows: list[Row]) -> list[Row]:
@@ -58,7 +51,7 @@ def figures(rows: list[Row]) -> list[Row]:
                 "device ratio": min(on_device.values()) / own["device seconds"] if on_device else None,
                 "MB": _bytes(row) / 1e6,
                 "floor share": _bytes(row) / bandwidth / own["seconds"] if bandwidth else None,
-                "GFLOP/s": 2e-9 * _products(row) / own["seconds"] or None,
+                "GFLOP/s": 2e-9 * _problem(row).operations / own["seconds"] or None,
             }
         )
     return table

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from dispatch.core import host
-from dispatch.core.desc import TensorDesc, contiguous
+from dispatch.core.desc import TensorDesc
 from dispatch.core.locks import fork_safe_lock
 from dispatch.core.pool import Pool
 
@@ -99,16 +99,21 @@ class ConstantMemory:
                 self.covered -= self.copies.pop(next(iter(self.copies)))[1]
 
 
+def _placed_bytes(nbytes: int, period: int, offset: int = 0) -> np.ndarray:
+    """New memory whose address is `offset` past a multiple of `period`."""
+    memory = np.empty(nbytes + period, np.uint8)
+    start = (offset - memory.ctypes.data) % period
+    return memory[start : start + nbytes]
+
+
 def on_cache_lines(desc: TensorDesc) -> np.ndarray:
     """Lasting memory for a dense tensor. NumPy aligns to 16 bytes, and a load that spans two lines counts twice."""
-    memory = np.empty(desc.nbytes + CACHE_LINE, np.uint8)
-    start = -memory.ctypes.data % CACHE_LINE
-    return shifted(memory[start : start + desc.nbytes].view(desc.dtype), 0, desc)
+    return shifted(_placed_bytes(desc.nbytes, CACHE_LINE).view(desc.dtype), 0, desc)
 
 
 def frozen_copy(values: np.ndarray, desc: TensorDesc) -> np.ndarray:
     """Logical values in new memory for the dense `desc`. NumPy cannot make the array writable."""
-    copy = on_cache_lines(contiguous((desc.padded().size,), desc.dtype))
+    copy = _placed_bytes(desc.nbytes, CACHE_LINE).view(desc.dtype)
     pack(values, shifted(copy, 0, desc), desc)
     return shifted(np.asarray(ConstantMemory(copy)).view(desc.dtype), 0, desc)
 
@@ -145,9 +150,8 @@ def once_per_constant(name: Hashable, make: Callable[[np.ndarray], Any]) -> Call
 
 
 def _block(nbytes: int) -> np.ndarray:
-    memory = np.empty(nbytes + PAGE, np.uint8)
     # Half a page from where large arrays start, as a load waits for earlier stores whose addresses end alike.
-    return memory[(PAGE // 2 - memory.ctypes.data) % PAGE :]
+    return _placed_bytes(nbytes, PAGE, PAGE // 2)
 
 
 # A PickleBuffer is only a holder of a buffer. Unlike an array or a memoryview, NumPy keeps it as the base of a result

@@ -8,6 +8,7 @@ import numpy as np
 
 from dispatch.core.desc import TensorDesc
 from dispatch.core.notation import steps_text, tensor_text
+from dispatch.core.op import OPS
 from dispatch.core.step import Step
 
 
@@ -69,6 +70,13 @@ class Problem:
     def results(self) -> tuple[TensorDesc, ...]:
         """What a call returns."""
         return (self.result, *self.operands[len(self.operands) - self.further :])
+
+    @property
+    def operations(self) -> int:
+        """Its multiplications or comparisons, for an op where they outnumber the elements. Else 0."""
+        step = self.steps[0]
+        count = OPS[step.op].operations
+        return count(step, self.operands, self.result) if count else 0
 
     @property
     def has_views(self) -> bool:

@@ -23,7 +23,7 @@ def resolve(requests: Sequence[Request], dtype: Any, out: Any) -> Problem:
     operands: list[TensorDesc] = []
     asked = None if dtype is None else dtypes.real_dtype(dtype, f"{name}: dtype")
     step, outcome = _resolve_step(name, requests[0], asked, (), operands)
-    steps, shape, like = [step], outcome.shape, outcome.like
+    steps, shape, like, largest = [step], outcome.shape, outcome.like, outcome.largest
     # The values that the next step can take.
     values: list[TensorDesc] = []
     for request in requests[1:]:
@@ -34,12 +34,14 @@ def resolve(requests: Sequence[Request], dtype: Any, out: Any) -> Problem:
             step, shape, like, values = replace(step, viewed=shape), after.shape, None, []
         elif after.shape != shape:
             raise ValueError(f"{label} would enlarge the result from shape {shape} to {after.shape}")
+        else:
+            largest = 0  # Its values are no longer the op's indices.
         steps.append(step)
 
     if outcome.largest:
         _check_indices_fit(f"{name}: dtype", outcome.largest, outcome.dtype)
-    last = outcome if len(steps) == 1 else Outcome(shape, step.compute, step.dtype, like)
-    given = () if out is None else _given_results(op, steps, outcome, (last, *outcome.further), out)
+    last = outcome if len(steps) == 1 else Outcome(shape, step.compute, step.dtype, like, largest=largest)
+    given = () if out is None else _given_results(op, steps, (last, *outcome.further), out)
     devices = {desc.device for desc in (*operands, *given) if desc.device != HOST}
     if len(devices) > 1:
         raise ValueError(f"{name}: the operands are on different devices, {' and '.join(sorted(devices))}")
@@ -68,10 +70,8 @@ def checked_out(op: Op, out: Any) -> Any:
     return tuple([checked_target(target, f"{op.name}: out[{n}]") for n, target in enumerate(out)])
 
 
-def _given_results(
-    op: Op, steps: Sequence[Step], own: Outcome, wanted: Sequence[Outcome], out: Any
-) -> list[TensorDesc]:
-    """`own` is the outcome of the op itself, and `wanted` has that of each result."""
+def _given_results(op: Op, steps: Sequence[Step], wanted: Sequence[Outcome], out: Any) -> list[TensorDesc]:
+    """`wanted` has the outcome of each result."""
     targets = checked_out(op, out) if op.further_results else (out,)
     # As with NumPy's ufuncs, the operands of an elementwise op broadcast to `out`.
     spreads = len(wanted) == 1 and all([step.family == "elementwise" and not step.writes for step in steps])
@@ -80,9 +80,8 @@ def _given_results(
         where = f"{op.name}: out[{number}]" if op.further_results else f"{op.name}: out"
         descs.append(desc := desc_of(target, where))
         _check_output(where, desc, result, spreads)
-        is_own = not number and all([step.viewed is not None for step in steps[1:]])
-        if largest := own.largest if is_own else result.largest:
-            _check_indices_fit(where, largest, desc.dtype)
+        if result.largest:
+            _check_indices_fit(where, result.largest, desc.dtype)
     return descs
 
 

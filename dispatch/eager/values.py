@@ -31,7 +31,7 @@ def checked_numbers(problem: Problem, requests: Sequence[Request]) -> list[Any]:
     for index, allowed in _ranges(problem).items():
         if numbers[index] is not None:
             allowed.check(numbers[index])
-    return numbers + [None] * problem.further
+    return numbers
 
 
 class ComparedBeyondRange(ScalarOutOfRange):

@@ -12,7 +12,6 @@ from dispatch.core.device import Device, DeviceFacts
 from dispatch.core.errors import Unimplemented
 from dispatch.core.implementation import BaseImplementation
 from dispatch.core.locks import cached_property
-from dispatch.core.op import OPS
 from dispatch.core.problem import Problem
 from dispatch.heuristics.model import store
 from dispatch.heuristics.model.perflog import Record
@@ -134,10 +133,7 @@ class BaseDescriptor:
         problem, policy, home = self.problem, self.policy, self._home
         step, forced = problem.steps[0], policy.forced is not None
         # Along an axis that is broadcast, a kernel may do one operation for many.
-        count = OPS[step.op].operations
-        operations = (
-            count(step, problem.operands, problem.result) if count and 0 not in problem.operands[0].strides else 0
-        )
+        operations = problem.operations if 0 not in problem.operands[0].strides else 0
         least = 0.0 if home is None else self._least_transfer(home.facts)
         queue: list[Entry] = [
             (least + fixed + each * operations, place, impl)

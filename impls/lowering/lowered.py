@@ -1,5 +1,6 @@
 """What a lowering makes of a problem: launches, the scratch memory between them, and packed constants."""
 
+import copy
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import lru_cache
@@ -208,8 +209,8 @@ class Lowered(Launches):
 
     def continued(self) -> "Lowered":
         """A copy that more can be added to, while this one stays as it is."""
-        other = object.__new__(Lowered)
-        vars(other).update(vars(self), launches=[*self.launches], packings=[*self.packings])
+        other = copy.copy(self)
+        other.launches, other.packings = [*self.launches], [*self.packings]
         return other
 
 

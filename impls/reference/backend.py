@@ -56,7 +56,7 @@ class Reference(Implementation):
 
     def terms(self, problem: Problem) -> Terms:
         elements = max([desc.size for desc in problem.tensors])
-        step, operations = problem.steps[0], OPS[problem.op].operations
+        step = problem.steps[0]
         family = step.family
         return {
             "calls": 1,
@@ -65,7 +65,7 @@ class Reference(Implementation):
             f"{family} elements": elements,
             "elements widened": 0 if step.exact else elements,
             "post-op elements": problem.result.size * len(problem.post),
-            f"{family} products": operations(step, problem.operands, problem.result) if operations else 0,
+            f"{family} products": problem.operations,
         }
 
     def floors(self, op: str) -> Sequence[Floor]:
