@@ -200,15 +200,20 @@ def pool(draw, place, most):
 FAMILIES = {f.__name__: f for f in (elementwise, reduction, axis_norm, channel_norm, movement, matmul, conv, pool)}
 
 
+def result_of(text):
+    """The description of a drawn problem's result. An invalid draw is rejected."""
+    try:
+        return dp.describe(text, impl="reference").problem.result
+    except (TypeError, ValueError) as error:
+        assert str(error).startswith(f"{text.split()[0]}: "), "only a rule of the op may refuse a draw"
+        reject()
+
+
 @st.composite
 def problems(draw, family, place="", most=200_000):
     """A valid problem, perhaps with a chain of post-ops and an `out`."""
     text = FAMILIES[family](draw, draw(pick([place, place, ""])), most)
-    try:
-        result = dp.describe(text, impl="reference").problem.result
-    except (TypeError, ValueError) as error:
-        assert str(error).startswith(f"{text.split()[0]}: "), "only a rule of the op may refuse a draw"
-        reject()
+    result = result_of(text)
     if "float" in result.dtype.name:
         for _ in range(draw(pick([0, 0, 1, 3]))):
             step = draw(
@@ -243,10 +248,7 @@ def regrouped(draw, shape):
 def graphs(draw, family, place="", most=200_000):
     """A valid problem with a float result whose later steps are views, take any earlier value, and store their own."""
     text = FAMILIES[family](draw, place, most)
-    try:
-        result = dp.describe(text, impl="reference").problem.result
-    except (TypeError, ValueError):
-        reject()
+    result = result_of(text)
     shape, dtype, reach = result.shape, result.dtype, 1
     if "float" not in dtype.name:
         text, dtype = f"{text} post=astype dtype=f32", "float32"

@@ -9,6 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dispatch as dp
+from dispatch.core.dtypes import F32
+from dispatch.core.op import OPS
+from dispatch.core.step import STORE, Step
 from dispatch.eager import text
 from dispatch.testing import comparing, filling
 
@@ -57,6 +60,32 @@ def test_a_graph_gives_numpys_values(impl, layout):
     np.testing.assert_allclose(steps[5]["store"], expected, atol=1e-3)
     problem = call.describe().problem
     assert pickle.loads(pickle.dumps(problem)) == problem == dp.describe(str(problem)).problem
+
+
+@st.composite
+def elementwise_graphs(draw):
+    """Steps that take any earlier values, of which some are stored, and the NumPy values of all outputs."""
+    steps, values, outputs = [Step("negative", "elementwise", (("x", 0),), (), F32, F32, True)], [-X], []
+    for place in range(1, draw(st.integers(3, 5))):
+        op = draw(st.sampled_from(["tanh", "add", "multiply"]))
+        args = [(name, draw(st.integers(-place, -1))) for name in OPS[op].operands]
+        values.append(getattr(np, op)(*[values[index] for _, index in args]))
+        writes = (1 + len(outputs),) * draw(st.booleans())
+        steps.append(Step(op, "elementwise", (*args, *[(STORE, n) for n in writes]), (), F32, F32, False, writes))
+        outputs += values[-1:] * len(writes)
+    return tuple(steps), [*outputs, values[-1]]
+
+
+@settings(max_examples=5)
+@given(elementwise_graphs(), st.lists(st.sampled_from(["nchw", "nhwc", "nc4hw4"]), min_size=5, max_size=5))
+def test_a_problem_can_be_a_graph_with_several_results(impl, graph, layouts):
+    steps, expected = graph
+    descs = [dp.TensorDesc(X.shape, layout=layout) for layout in layouts[: len(expected)]]
+    problem = dp.Problem(steps, (dp.TensorDesc(X.shape), *descs[:-1]), descs[-1], given_out=True)
+    outputs = [filling.tensor(np.full(X.shape, np.nan), desc) for desc in descs]
+    dp.Descriptor(problem, impl).create()(X, *outputs[:-1], out=outputs[-1])
+    for got, values in zip(outputs, expected, strict=True):
+        np.testing.assert_allclose(got, values, rtol=1e-4, atol=1e-6, err_msg=str(problem))
 
 
 @pytest.mark.parametrize("family", ["numba", "opencl"], indirect=True)
