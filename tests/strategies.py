@@ -11,7 +11,7 @@ from dispatch.core.notation import tensor_text
 from dispatch.core.op import OPS
 
 FLOATS = ["float32", "float32", "float32", "float16", "bfloat16", "float64"]
-DTYPES = [*FLOATS, "int32", "int64", "int8", "uint8", "bool"]
+DTYPES = [*FLOATS, "int32", "int64", "int8", "uint8", "int16", "uint16", "bool"]
 SIZES = [1, 2, 3, 4, 5, 7, 8, 12, 16, 19, 32, 33, 64, 77, 130, 300, 1100, 5000, 40_000]
 ELEMENTWISE = sorted(name for name, op in OPS.items() if op.family == "elementwise" and name not in ("astype", "swish"))
 # Continuous and well-conditioned, so that a rounding before them cannot grow into a difference.
@@ -128,7 +128,7 @@ def movement(draw, place, most):
     shape, dtype = draw(shapes(2 if op == "reorder" else 1, most)), draw(pick(DTYPES))
     x, axis = draw(tensors(shape, dtype, place)), draw(st.integers(0, len(shape) - 1))
     # A negative float has no unsigned value.
-    target = draw(pick([dtype, *(name for name in DTYPES if name != "uint8" or "float" not in dtype)]))
+    target = draw(pick([dtype, *(name for name in DTYPES if not name.startswith("uint") or "float" not in dtype)]))
     if op == "reshape":
         order, cut = draw(st.permutations(shape) | st.just(shape)), draw(st.integers(0, len(shape)))
         return f"reshape x={x} shape={axes_text([*order[:cut], math.prod(order[cut:])])} dtype={target}"

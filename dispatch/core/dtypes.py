@@ -1,5 +1,6 @@
 """Element types, and how they promote."""
 
+import sys
 from functools import cache
 from typing import Any
 
@@ -15,7 +16,10 @@ F16, F32, F64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 WHOLE = np.dtype(object)
 
 #: The operand types of the compiled kernels. The reference takes every other real type.
-KERNEL_DTYPES = ("float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64", "bool")
+KERNEL_DTYPES = (
+    *("float16", "bfloat16", "float32", "float64"),
+    *("int8", "uint8", "int16", "uint16", "int32", "int64", "bool"),
+)
 
 #: The kinds of Python scalar, and the dtype that each takes when no tensor decides.
 SCALAR_DTYPES = {"bool": BOOL, "int": I64, "float": F64}
@@ -45,7 +49,9 @@ def real_dtype(value: Any, where: str) -> np.dtype:
     """`value` as a dtype in native byte order, or a `TypeError` that starts with `where`."""
     if isinstance(value, np.dtype) and value.kind in "biuf" and value.isnative:
         return value
-    if isinstance(value, str) and value == "bfloat16":
+    if isinstance(value, getattr(sys.modules.get("torch"), "dtype", ())):
+        value = str(value).removeprefix("torch.")
+    if isinstance(value, str) and value.startswith(("bfloat16", "float8_")):
         # This teaches NumPy the name. It is not imported sooner, as that takes longer than all the rest of a start.
         with importing:
             import ml_dtypes  # noqa: F401

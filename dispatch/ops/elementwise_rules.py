@@ -59,6 +59,10 @@ def logical(call: Arguments, given: np.dtype) -> tuple[np.dtype, np.dtype]:
     return dtypes.BOOL, dtypes.BOOL if call.dtype is None else call.dtype
 
 
+def predicate(call: Arguments, given: np.dtype) -> tuple[np.dtype, np.dtype]:
+    return given, dtypes.BOOL if call.dtype is None else call.dtype
+
+
 def _broadcast_all(call: Arguments) -> tuple[Shape, TensorDesc | None]:
     shape: Shape | None = None
     for tensor in call.tensors.values():
@@ -91,7 +95,7 @@ def elementwise(
     def rule(call: Arguments) -> Outcome:
         shape, like = _broadcast_all(call)
         compute, dtype = typing(call, call.promoted(data))
-        if exact and typing is not comparison and typing is not logical:
+        if exact and typing not in (comparison, logical, predicate):
             compute = dtype
         for attr, word in call.attrs.items():
             if not isinstance(word, str) or word not in words[attr]:

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from dispatch.core import dtypes
-from dispatch.core.cases import FLOATS, IMAGE, ROWS, Cases, Draw
+from dispatch.core.cases import FLOATS, IMAGE, ROWS, Cases, Draw, Values
+from dispatch.core.desc import integer
 from dispatch.core.op import Op, define
 from dispatch.core.rules import Arguments, Outcome
 from dispatch.eager.calls import call
 from dispatch.ops.arguments import Axes, Operand, Post
 
-__all__ = ["argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var"]
+__all__ = ["all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var"]
 
 
 #: From the arguments and the number of elements that each output has: the types to compute in and to give, and the
@@ -44,47 +45,65 @@ def _extreme(args: Arguments, length: int) -> tuple[np.dtype, np.dtype, int]:
     return given, given if args.dtype is None else args.dtype, 0
 
 
-def _sum_of_terms(attrs: Mapping[str, Any], arguments: Mapping[str, Any]) -> float:
+def _truth(args: Arguments, length: int) -> tuple[np.dtype, np.dtype, int]:
+    return dtypes.BOOL, dtypes.BOOL if args.dtype is None else args.dtype, 0
+
+
+def sum_of_terms(attrs: Mapping[str, Any], arguments: Mapping[str, Any]) -> float:
     """A sum's scale is that of its terms."""
     terms = np.nan_to_num(np.abs(np.asarray(arguments["x"]).astype(np.float64)), posinf=0)
     return float(np.asarray(terms.sum(attrs["axis"])).max(initial=0))
 
 
 def _mean_of_terms(attrs: Mapping[str, Any], arguments: Mapping[str, Any]) -> float:
-    return _sum_of_terms(attrs, arguments) / (math.prod(arguments["x"].shape[axis] for axis in attrs["axis"]) or 1)
+    return sum_of_terms(attrs, arguments) / (math.prod(arguments["x"].shape[axis] for axis in attrs["axis"]) or 1)
 
 
 def _near_one(values: np.ndarray, arguments: Mapping[str, Any]) -> np.ndarray:
     return 1 + values / 1024 if values.dtype.kind == "f" else values
 
 
+def _seldom(truth: bool) -> Values:
+    """So that rows of a hundred give both answers."""
+    return lambda values, arguments: values * ((values > 2.4) == truth) if values.dtype.kind == "f" else values
+
+
 def _draw_mean(parts: Draw) -> str:
     return f"mean x={parts.tensor(*parts.image())} axis={parts.pick(['2,3', '2,3', '1'])}"
 
 
-def _reduction(name: str, typing: Typing, sample: str, **cases: Any) -> Op:
+def _reduction(name: str, typing: Typing, sample: str, has_ddof: bool = False, **cases: Any) -> Op:
     def rule(args: Arguments) -> Outcome:
         x = args.tensors["x"]
         axes, keepdims = args.axes(x.ndim), args.flag("keepdims")
         compute, dtype, largest = typing(args, math.prod([x.shape[axis] for axis in axes]))
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdims or axis not in axes]
-        return Outcome(tuple(shape), compute, dtype, x, (("axis", axes), ("keepdims", keepdims)), largest=largest)
+        attrs: tuple[tuple[str, Any], ...] = (("axis", axes), ("keepdims", keepdims))
+        if has_ddof:
+            if not 0 <= (ddof := integer(args.attrs["ddof"], f"{name}: ddof")) < 2**60:
+                raise ValueError(f"{name}: ddof must be a count of elements, got {ddof}")
+            attrs += (("ddof", ddof),)
+        return Outcome(tuple(shape), compute, dtype, x, attrs, largest=largest)
 
     def draw(parts: Draw) -> str:
         return f"{name} x={parts.tensor(parts.matrix())} axis={parts.pick(['0', '1', '1', '0,1'])}"
 
-    own, defaults = Cases([f"{name} {sample}"], **{"draw": draw, **cases}), {"axis": None, "keepdims": False}
-    return define(Op(name, "reduction", ("x",), (*defaults,), rule, own, defaults, implied=("keepdims",)))
+    own = Cases([f"{name} {sample}"], **{"draw": draw, **cases})
+    defaults: dict[str, Any] = {"axis": None, "keepdims": False}
+    defaults |= {"ddof": 0} if has_ddof else {}
+    return define(Op(name, "reduction", ("x",), (*defaults,), rule, own, defaults, implied=("keepdims", "ddof")))
 
 
 _BLOCKED = f"x=f16:{IMAGE}:nc4hw4 axis=2,3 keepdims=true"
 _MEAN = _reduction("mean", _statistic, _BLOCKED, draw=_draw_mean, workload="reduction", scale=_mean_of_terms)
-_SUM = _reduction("sum", _total, f"x={ROWS} axis=0", workload="reduction", scale=_sum_of_terms)
+_SUM = _reduction("sum", _total, f"x={ROWS} axis=0", workload="reduction", scale=sum_of_terms)
 _PROD = _reduction("prod", _total, f"x={ROWS} axis=1", values={"x": _near_one})
 _MAX = _reduction("max", _extreme, f"x={ROWS} axis=1", workload="reduction")
 _MIN = _reduction("min", _extreme, f"x={FLOATS} axis=0,2")
-_VAR = _reduction("var", _statistic, f"x={ROWS} axis=1", workload="reduction")
-_STD = _reduction("std", _statistic, f"x={ROWS} axis=0")
+_VAR = _reduction("var", _statistic, f"x={ROWS} axis=1", has_ddof=True, workload="reduction")
+_STD = _reduction("std", _statistic, f"x={ROWS} axis=0 ddof=1", has_ddof=True)
+_ANY = _reduction("any", _truth, f"x={ROWS} axis=1", values={"x": _seldom(True)})
+_ALL = _reduction("all", _truth, f"x={ROWS} axis=0", values={"x": _seldom(False)})
 _ARGMAX = _reduction("argmax", _position, f"x={ROWS} axis=1", workload="reduction")
 _ARGMIN = _reduction("argmin", _position, f"x={ROWS} axis=0")
 
@@ -163,20 +182,22 @@ def var(
     x: Operand,
     axis: Axes = None,
     *,
+    ddof: int = 0,
     keepdims: bool = False,
     post: Post = None,
     dtype: Any = None,
     out: Any = None,
     impl: str | None = None,
 ) -> Any:
-    """The variance about the mean, divided by the number of elements."""
-    return call(_VAR, (x,), (axis, keepdims), post, dtype, out, impl)
+    """The variance about the mean, divided by the number of elements less `ddof`."""
+    return call(_VAR, (x,), (axis, keepdims, ddof), post, dtype, out, impl)
 
 
 def std(
     x: Operand,
     axis: Axes = None,
     *,
+    ddof: int = 0,
     keepdims: bool = False,
     post: Post = None,
     dtype: Any = None,
@@ -184,7 +205,7 @@ def std(
     impl: str | None = None,
 ) -> Any:
     """The square root of `var`."""
-    return call(_STD, (x,), (axis, keepdims), post, dtype, out, impl)
+    return call(_STD, (x,), (axis, keepdims, ddof), post, dtype, out, impl)
 
 
 def argmax(
@@ -213,3 +234,31 @@ def argmin(
 ) -> Any:
     """The index of the first smallest element or NaN. Over several axes, it counts through them in C order."""
     return call(_ARGMIN, (x,), (axis, keepdims), post, dtype, out, impl)
+
+
+def any(
+    x: Operand,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    post: Post = None,
+    dtype: Any = None,
+    out: Any = None,
+    impl: str | None = None,
+) -> Any:
+    """Whether any element is not zero. No elements give False."""
+    return call(_ANY, (x,), (axis, keepdims), post, dtype, out, impl)
+
+
+def all(
+    x: Operand,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    post: Post = None,
+    dtype: Any = None,
+    out: Any = None,
+    impl: str | None = None,
+) -> Any:
+    """Whether no element is zero. No elements give True."""
+    return call(_ALL, (x,), (axis, keepdims), post, dtype, out, impl)

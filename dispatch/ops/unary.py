@@ -1,29 +1,50 @@
 """The unary ops."""
 
+from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 from dispatch.core.cases import positive
 from dispatch.eager.calls import call
 from dispatch.ops.arguments import Operand, Post
-from dispatch.ops.elementwise_rules import elementwise, floating, logical, numeric, same, signed
+from dispatch.ops.elementwise_rules import elementwise, floating, logical, numeric, predicate, same, signed
 
 __all__ = [
     "abs",
+    "atan",
     "ceil",
     "cos",
     "erf",
     "exp",
+    "expm1",
     "floor",
+    "isinf",
+    "isnan",
     "log",
+    "log1p",
     "logical_not",
     "negative",
     "reciprocal",
     "round",
     "rsqrt",
+    "sign",
     "sin",
     "sqrt",
     "square",
+    "tan",
 ]
+
+
+def _with_special_values(values: np.ndarray, arguments: Mapping[str, Any]) -> np.ndarray:
+    if values.dtype.kind != "f":
+        return values
+    return np.where(values > 1, np.nan, np.where(values < -1, -np.inf, values))
+
+
+def _off_the_poles(values: np.ndarray, arguments: Mapping[str, Any]) -> np.ndarray:
+    return np.tanh(values) * 1.5 if values.dtype.kind == "f" else values
+
 
 _ABS = elementwise("abs", "x", same, exact=True)
 _NEGATIVE = elementwise("negative", "x", signed, exact=True)
@@ -39,6 +60,13 @@ _ERF = elementwise("erf", "x", floating)
 _FLOOR = elementwise("floor", "x", same, exact=True)
 _CEIL = elementwise("ceil", "x", same, exact=True)
 _ROUND = elementwise("round", "x", same, exact=True)
+_ATAN = elementwise("atan", "x", floating)
+_EXPM1 = elementwise("expm1", "x", floating)
+_ISINF = elementwise("isinf", "x", predicate, exact=True, values={"x": _with_special_values})
+_ISNAN = elementwise("isnan", "x", predicate, exact=True, values={"x": _with_special_values})
+_LOG1P = elementwise("log1p", "x", floating, values={"x": positive})
+_SIGN = elementwise("sign", "x", signed, exact=True)
+_TAN = elementwise("tan", "x", floating, values={"x": _off_the_poles})
 _LOGICAL_NOT = elementwise("logical_not", "x", logical, exact=True)
 
 
@@ -115,3 +143,38 @@ def round(x: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, 
 def logical_not(x: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
     """Whether `x` is zero."""
     return call(_LOGICAL_NOT, (x,), (), post, dtype, out, impl)
+
+
+def atan(x: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+    """The inverse tangent, in radians."""
+    return call(_ATAN, (x,), (), post, dtype, out, impl)
+
+
+def expm1(x: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+    """`exp(x) - 1`, accurate near 0 too."""
+    return call(_EXPM1, (x,), (), post, dtype, out, impl)
+
+
+def isinf(x: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+    """Whether `x` is an infinity."""
+    return call(_ISINF, (x,), (), post, dtype, out, impl)
+
+
+def isnan(x: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+    """Whether `x` is NaN."""
+    return call(_ISNAN, (x,), (), post, dtype, out, impl)
+
+
+def log1p(x: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+    """`log(1 + x)`, accurate near 0 too."""
+    return call(_LOG1P, (x,), (), post, dtype, out, impl)
+
+
+def sign(x: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+    """-1, 0 or 1, and NaN for NaN."""
+    return call(_SIGN, (x,), (), post, dtype, out, impl)
+
+
+def tan(x: Operand, *, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None) -> Any:
+    """The tangent of `x` in radians."""
+    return call(_TAN, (x,), (), post, dtype, out, impl)

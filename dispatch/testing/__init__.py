@@ -66,7 +66,7 @@ def _drawn(op: str) -> Iterator[str]:
     source = random.Random(op)
     for size in (1, 7, 60, 500, 3000, 20_000, 150_000):
         yield drawn_for(op, source, size)
-    for dtype in ("f16", "bf16", "f64", "i32", "i64", "i8", "u8", "bool"):
+    for dtype in ("f16", "bf16", "f64", "i32", "i64", "i8", "u8", "i16", "u16", "bool"):
         yield from (drawn_for(op, source, size).replace("f32", dtype) for size in (30, 700, 9000))
     base, name = drawn_for(op, source, 700), OPS[op].operands[0]
     yield f"{base} post=multiply b=float post=relu"

@@ -1,7 +1,7 @@
 """Functions in terms of plain arithmetic, so that they vectorise. docs/numerics.md has their measured errors.
 
-Besides the usual ones there are special forms for the activations: `decay` is exp and `expm1` is exp(x) - 1, both for
-x <= 0; `log1p` is log(1 + x) for 0 <= x <= 1; `normal_cdf` is the standard normal distribution function.
+Besides the usual ones there are special forms for the activations: `decay` is exp and `decay_m1` is exp(x) - 1, both for
+x <= 0; `small_log1p` is log(1 + x) for 0 <= x <= 1; `normal_cdf` is the standard normal distribution function.
 
 The float32 coefficients are minimax fits by Lawson's iteration, each rounded before the next was fitted; the comment
 beside each gives its relative error. The float64 ones are Taylor series, cut off below 2**-53.
@@ -22,10 +22,13 @@ from dispatch.impls.ir.expr import (
     bitcast,
     bits,
     cast,
+    const,
     copysign,
+    finite_or_zero,
     fma,
     mad,
     polynomial,
+    rarely,
     select,
 )
 
@@ -41,6 +44,8 @@ _ATANH = {  # (atanh(u) - u) / u**3 in u**2, for |u| <= 1 / 3: 4.6e-9
     F32: (0.33333206, 0.20010869, 0.13999279, 0.14013556),
     F64: tuple(1 / k for k in range(3, 35, 2)),
 }
+# (atan(t) - t) / t**3 in t**2, for |t| <= tan(pi / 8). Both are Taylor series; the float32 one has the error 7e-9.
+_ATAN = {dtype: tuple((-1) ** k / (2 * k + 1) for k in range(1, end)) for dtype, end in ((F32, 9), (F64, 20))}
 # (log(1 + f) - f) / f**2 for |f| <= 1 / 3: 2.6e-8
 _LOG = (-0.49999937, 0.333332, -0.2500775, 0.20011073, -0.1641703, 0.13997135, -0.15383598, 0.14020583)
 # (sin(r) - r) / r**3 in r**2, for |r| <= pi / 2: 6.3e-9
@@ -90,7 +95,7 @@ def exp(x: Expr) -> Expr:
     return polynomial(r, _EXP[x.dtype]) * first * second
 
 
-def expm1(x: Expr) -> Expr:
+def decay_m1(x: Expr) -> Expr:
     fraction, bias = _format(x)
     # An error in r that grows with -x is scaled down by exp(x), so ln(2) in one part is enough.
     exponent, r = _in_steps_of_ln2(at_least(x, -40), bias, (math.log(2),))
@@ -98,7 +103,23 @@ def expm1(x: Expr) -> Expr:
     return mad(power, mad(r * r, polynomial(r, _EXPM1[x.dtype]), r), power - 1)
 
 
-def log1p(x: Expr) -> Expr:
+def expm1(x: Expr) -> Expr:
+    fraction, bias = _format(x)
+    # With half of the power of two, which is in range wherever the result is.
+    exponent, r = _in_steps_of_ln2(at_most(at_least(x, -40), (bias + 2) * math.log(2)), bias - 1)
+    half = bitcast(exponent << fraction, x.dtype)
+    value = mad(half, mad(r * r, polynomial(r, _EXPM1[x.dtype]), r), half - 0.5) * 2
+    return select(abs(x) < 2.0**-60, x, select(x > (bias + 1.25) * math.log(2), math.inf, value))
+
+
+def weight(x: Expr) -> Expr:
+    """exp(x) for x <= 0, as a softmax needs it: the error is small beside 1, and what would be subnormal is 0."""
+    fraction, bias = _format(x)
+    exponent, r = _in_steps_of_ln2(at_least(x, -bias * math.log(2)), bias, (math.log(2),))
+    return polynomial(r, _EXP[x.dtype]) * bitcast(exponent << fraction, x.dtype)
+
+
+def small_log1p(x: Expr) -> Expr:
     twice = x / mad(x, 0.5, 1)
     square = twice * twice * 0.25
     return mad(twice * square, polynomial(square, _ATANH[x.dtype]), twice)
@@ -111,7 +132,7 @@ def _log_of_normal(x: Expr, shift: int) -> Expr:
     exponent = (word - int(np.array(2 / 3, x.dtype).view(word.dtype))) >> fraction
     f = bitcast(word - (exponent << fraction), x.dtype) - 1
     n = cast(cast(exponent, I32), x.dtype)
-    near_one = mad(f * f, polynomial(f, _LOG), f) if x.dtype == F32 else log1p(f)
+    near_one = mad(f * f, polynomial(f, _LOG), f) if x.dtype == F32 else small_log1p(f)
     return mad(n - shift if shift else n, math.log(2), near_one)
 
 
@@ -119,17 +140,19 @@ def log(x: Expr) -> Expr:
     fraction, tiny = _format(x)[0], float(np.finfo(x.dtype).tiny)
     special = select(x.eq(0), -math.inf, select(x < 0, math.nan, x))
     unusual = select((x > 0) & (x < tiny), _log_of_normal(x * 2.0**fraction, fraction), special)
-    return _rarely(~((x >= tiny) & (x < math.inf)), unusual, _log_of_normal(x, 0))
+    return rarely(~((x >= tiny) & (x < math.inf)), unusual, _log_of_normal(x, 0))
+
+
+def log1p(x: Expr) -> Expr:
+    rounded = 1 + x
+    # What the sum lost is put back to first order.
+    lost = finite_or_zero((x - (rounded - 1)) / rounded)
+    return select(rounded.eq(1), x, log(rounded) + lost)
 
 
 def tanh(x: Expr) -> Expr:
-    t = expm1(abs(x) * -2)
+    t = decay_m1(abs(x) * -2)
     return copysign(t / (t + 2), x)
-
-
-def _rarely(condition: Expr, slow: Expr, usual: Expr) -> Expr:
-    """A select whose first branch is computed only when some lane needs it."""
-    return Expr("rarely", (condition, slow, usual), usual.dtype)
 
 
 def _libm(name: str, *args: Expr) -> Expr:
@@ -146,14 +169,39 @@ def _sine(x: Expr, name: str) -> Expr:
     sign = cast(bits(rounded), I32) << 31
     sign = sign ^ (bits(x) & -(2**31)) if name == "sin" else sign
     value = mad(r * (r * r), polynomial(r * r, _SIN), r)
-    return _rarely(abs(x) > 2.0**20, _libm(name, x), bitcast(bits(at_least(at_most(value, 1), -1)) ^ sign, F32))
+    return rarely(abs(x) > 2.0**20, _libm(name, x), bitcast(bits(at_least(at_most(value, 1), -1)) ^ sign, F32))
+
+
+def tan(x: Expr) -> Expr:
+    if x.dtype == F64:
+        return _libm("tan", x)
+    wide, magic = cast(x, F64), 1.5 * 2.0**52
+    rounded = mad(wide, 2 / math.pi, magic)
+    quarters = rounded - magic
+    r = cast(mad(quarters, -_PI[1] / 2, mad(quarters, -_PI[0] / 2, wide)), F32)
+    # Lambert's continued fraction, cut off after 11. For |r| <= pi / 4 its error is 1e-10.
+    square = r * r
+    top = mad(r * square, polynomial(square, (-4 / 33, 1 / 495)), r)
+    bottom = polynomial(square, (1, -5 / 11, 2 / 99, -1 / 10395))
+    is_odd = (cast(bits(rounded), I32) & 1).ne(0)
+    value = select(is_odd, -bottom, top) / select(is_odd, top, bottom)
+    return rarely(abs(x) > 2.0**20, _libm("tan", x), select(x.eq(0), x, value))
+
+
+def atan(x: Expr) -> Expr:
+    # About 0, 1 or infinity, whichever leaves |t| <= tan(pi / 8).
+    a = abs(x)
+    middle, high = a > math.sqrt(2) - 1, a > math.sqrt(2) + 1
+    t = select(high, -1, select(middle, a - 1, a)) / select(high, a, select(middle, a + 1, 1))
+    start = select(high, math.pi / 2, select(middle, const(math.pi / 4, x.dtype), 0))
+    return copysign(start + mad(t * (t * t), polynomial(t * t, _ATAN[x.dtype]), t), x)
 
 
 def erf(x: Expr) -> Expr:
     if x.dtype == F64:
         return _libm("erf", x)
     a = at_most(abs(x), 4)
-    return copysign(expm1(a * polynomial(a, _ERF)), x)
+    return copysign(decay_m1(a * polynomial(a, _ERF)), x)
 
 
 def normal_cdf(x: Expr) -> Expr:
@@ -167,15 +215,36 @@ def normal_cdf(x: Expr) -> Expr:
     return select(x < 0, tail, 1 - tail)
 
 
+def with_small_powers(a: Expr, b: Expr, general: Expr) -> Expr:
+    """`a ** b` by multiplying where `b` is a whole or half number up to 8 in size, and else `general`.
+
+    As a rule `b` is one number, so that its tests leave the loop.
+    """
+    size = abs(b)
+    is_small = (size <= 8) & apply("trunc", size * 2).eq(size * 2)
+    halves = cast(select(is_small, size * 2, 0), I32)
+    value, factor = const(1, a.dtype), a
+    for bit in (2, 4, 8, 16):
+        is_set = (halves & bit).ne(0)
+        value = select(is_set, value * factor, value)
+        # Squares that are not needed could be subnormal, which is slow.
+        factor = select(halves >= 2 * bit, factor, 1)
+        factor = factor * factor
+    value = rarely((halves & 1).ne(0), abs(value * apply("sqrt", select(a.eq(-math.inf), math.inf, a))), value)
+    # A reciprocal may be in range where the power itself is not.
+    is_lost = (b < 0) & ((abs(value) < float(np.finfo(a.dtype).tiny)) | abs(value).eq(math.inf))
+    return rarely(~is_small | is_lost, general, rarely(b < 0, 1 / value, value))
+
+
 def power(a: Expr, b: Expr) -> Expr:
     if a.dtype == F64:
-        return _rarely(b.ne(2), _libm("pow", a, b), a * a)
+        return with_small_powers(a, b, _libm("pow", a, b))
     size = cast(exp(cast(b, F64) * log(cast(abs(a), F64))), F32)
     size = select(b.eq(0) | abs(a).eq(1), 1, size)
     whole = apply("trunc", b).eq(b)
     odd = whole & apply("trunc", b * 0.5).ne(b * 0.5)
     general = select((a < 0) & (a > -math.inf) & ~whole, math.nan, select(odd, copysign(size, a), size))
-    return _rarely(b.ne(2), general, a * a)
+    return with_small_powers(a, b, general)
 
 
 def fmod(a: Expr, b: Expr) -> Expr:
@@ -184,7 +253,7 @@ def fmod(a: Expr, b: Expr) -> Expr:
     # While the quotient is a small whole number it is right or one too high, and the fused product is exact.
     rest = fma(-quotient, bottom, top)
     usual = copysign(select(rest < 0, rest + bottom, rest), a)
-    return _rarely(~((quotient < 2.0 ** _format(a)[0]) & (bottom < math.inf)), _libm("fmod", a, b), usual)
+    return rarely(~((quotient < 2.0 ** _format(a)[0]) & (bottom < math.inf)), _libm("fmod", a, b), usual)
 
 
 def widen(half: Expr) -> Expr:
@@ -213,9 +282,13 @@ def narrow(x: Expr, dtype: np.dtype) -> Expr:
 EXPANSIONS: dict[str, Callable[..., Any]] = {
     "decay": decay,
     "exp": exp,
+    "decay_m1": decay_m1,
     "expm1": expm1,
     "log": log,
     "log1p": log1p,
+    "small_log1p": small_log1p,
+    "tan": tan,
+    "atan": atan,
     "tanh": tanh,
     "sin": lambda x: _sine(x, "sin"),
     "cos": lambda x: _sine(x, "cos"),

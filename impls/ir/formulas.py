@@ -96,6 +96,10 @@ def reciprocal(x: Expr) -> Expr:
     return apply("div", 1, x) if x.is_float else select(abs(x).eq(1), x, 0)
 
 
+def sign(x: Expr) -> Expr:
+    return select(x.ne(x), x, cast(x > 0, x.dtype) - cast(x < 0, x.dtype))
+
+
 def power(a: Expr, b: Expr) -> Expr:
     if a.is_float:
         return apply("pow", a, b)
@@ -158,7 +162,11 @@ def _function(name: str) -> Callable[..., Expr]:
 
 
 FORMULAS: dict[str, Callable[..., Any]] = {
-    **{name: _function(name) for name in ("sqrt", "rsqrt", "exp", "log", "sin", "cos", "erf", "tanh", "floor", "ceil")},
+    **{name: _function(name) for name in ("sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "erf", "floor", "ceil")},
+    **{name: _function(name) for name in ("sin", "cos", "tan", "atan", "tanh")},
+    "isnan": lambda x: x.ne(x),
+    "isinf": lambda x: abs(x).eq(math.inf) if x.is_float else x.ne(x),
+    "sign": sign,
     "round": _function("rint"),
     "abs": lambda x: abs(x),
     "negative": lambda x: -x,
@@ -173,9 +181,9 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "hardsigmoid": hardsigmoid,
     "hardswish": lambda x: x * hardsigmoid(x),
     "mish": mish,
-    "softplus": lambda x: relu(x) + apply("log1p", apply("decay", -abs(x))),
+    "softplus": lambda x: relu(x) + apply("small_log1p", apply("decay", -abs(x))),
     "leaky_relu": lambda x, alpha: select(x > 0, x, alpha * x),
-    "elu": lambda x, alpha: select(x > 0, x, alpha * copysign(apply("expm1", at_most(x, 0)), x)),
+    "elu": lambda x, alpha: select(x > 0, x, alpha * copysign(apply("decay_m1", at_most(x, 0)), x)),
     "gelu": gelu,
     "clip": clip,
     "add": add,

@@ -35,9 +35,9 @@ COMBINE: dict[str, Callable[[Expr, Expr], Expr]] = {
 _WEIGHTS = {
     **dict.fromkeys(("const", "param", "fold", "keep", "bitcast", "checked", "count", "sample"), 0),
     **dict.fromkeys(("div", "ratio", "sqrt"), 6),
-    **dict.fromkeys(("decay", "expm1", "log1p", "rsqrt", "quot", "fmod", "exp"), 14),
-    **dict.fromkeys(("log", "tanh", "erf", "gather"), 24),
-    **dict.fromkeys(("normal_cdf", "sin", "cos", "ipow"), 34),
+    **dict.fromkeys(("decay", "decay_m1", "small_log1p", "rsqrt", "quot", "fmod", "exp"), 14),
+    **dict.fromkeys(("log", "tanh", "erf", "expm1", "atan", "gather"), 24),
+    **dict.fromkeys(("normal_cdf", "sin", "cos", "tan", "log1p", "ipow"), 34),
     "pow": 140,
 }
 

@@ -13,7 +13,8 @@ def _arities(*groups: str) -> dict[str, int]:
 
 # The number of arguments of each operation whose arguments and result have one type, by the types that it takes.
 _ON_FLOATS = _arities(
-    "sqrt rsqrt floor ceil trunc rint exp log sin cos tanh erf decay expm1 log1p normal_cdf",
+    "sqrt rsqrt floor ceil trunc rint exp expm1 log log1p sin cos tan atan tanh erf "
+    "decay decay_m1 small_log1p normal_cdf",
     "div ratio copysign pow fmod",
     "mad fma",
 )

@@ -18,6 +18,8 @@ from dispatch.impls.lowering.views import View, constant_view, nests
 
 #: Each factor of a float32 product may lose 2**-24 of it, and this many stay within 1e-5.
 MOST_FACTORS = 160
+#: The kind of fold, for the ops that have another name.
+_FOLDS = {"mean": "sum", "any": "max", "all": "min"}
 
 
 def fold_pieces(
@@ -46,7 +48,7 @@ def _extreme(program: Program, kind: str, x: Expr, position: Expr) -> tuple[Expr
 
 
 @memoised
-def _program(signature: Signature, role: str, position_dtype: np.dtype, fp64: bool) -> Program:
+def _program(signature: Signature, role: str, position_dtype: np.dtype, fp64: bool, has_ddof: bool) -> Program:
     """`role` is "whole", "pieces" or "merge"."""
     program = OpProgram(signature)
     program.stores_elements = False
@@ -61,6 +63,9 @@ def _program(signature: Signature, role: str, position_dtype: np.dtype, fp64: bo
         if role == "pieces":
             moments.store_partials(program, found)
             return program
+        if has_ddof:
+            length, freedom = (cast(program.index(name, position_dtype), dtype) for name in ("length", "freedom"))
+            found = found._replace(variance=found.variance * apply("div", length, freedom))
         return program.finish(found.spread if op == "std" else found.unscaled(found.unscaled(found.variance)))
 
     x = program.load("partial", dtype) if role == "merge" else cast(program.operand("x"), dtype)
@@ -68,7 +73,7 @@ def _program(signature: Signature, role: str, position_dtype: np.dtype, fp64: bo
         position = program.load("position", position_dtype, "load" if role == "merge" else "index")
         partial, value = _extreme(program, op[3:], x, position)
     else:
-        partial = value = program.stage().fold("sum" if op == "mean" else op, x)
+        partial = value = program.stage().fold(_FOLDS.get(op, op), x)
     if role == "pieces":
         program.store("partial", partial)
         if value is not partial:
@@ -85,7 +90,9 @@ def _empty_program(signature: Signature) -> Program:
     program.lead_with_result()
     op = program.step.op
     return program.finish(
-        identity(op, program.accumulator) if op in ("sum", "prod") else const(math.nan, program.accumulator)
+        const(math.nan, program.accumulator)
+        if op in ("mean", "var", "std")
+        else identity(_FOLDS.get(op, op), program.accumulator)
     )
 
 
@@ -102,12 +109,15 @@ def lower(lowered: Lowered) -> None:
         "position": View(NO_MEMORY, 0, dense_strides(sizes, range(len(sizes)))).placed(reduced, rank),
     }
 
+    ddof = lowered.attrs.get("ddof", 0)
+
     def program(role: str) -> Program:
-        return _program(lowered.signature, role, I32 if length < 2**31 else I64, lowered.target.fp64)
+        return _program(lowered.signature, role, I32 if length < 2**31 else I64, lowered.target.fp64, bool(ddof))
 
     def placed(rank: int) -> Views:
         return {name: view.placed(own, rank) for name, view in outputs.items()} | {
-            "length": constant_view(length, rank)
+            "length": constant_view(length, rank),
+            "freedom": constant_view(max(length - ddof, 0), rank),
         }
 
     if lowered.target.fuses(x.shape, reduced, inputs[0], stores_elements=False):
@@ -137,6 +147,6 @@ def _long_product(problem: Problem) -> str | None:
 
 _REDUCTION = Lowering(lower, _takes_blocked, has_rows=always)
 LOWERINGS = {
-    **dict.fromkeys(("mean", "sum", "max", "min", "var", "std", "argmax", "argmin"), _REDUCTION),
+    **dict.fromkeys(("mean", "sum", "max", "min", "var", "std", "argmax", "argmin", "any", "all"), _REDUCTION),
     "prod": _REDUCTION._replace(needs_fp64=_long_product),
 }

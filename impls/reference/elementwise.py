@@ -54,6 +54,7 @@ def _numpy(name: str) -> Callable[..., Array]:
 
 _AS_IN_NUMPY = (
     *("abs", "negative", "square", "sqrt", "exp", "log", "sin", "cos", "tanh", "floor", "ceil", "where"),
+    *("expm1", "log1p", "tan", "atan", "isnan", "isinf", "sign"),
     *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "maximum", "minimum"),
     *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
     *("logical_not", "logical_and", "logical_or", "logical_xor"),

@@ -31,20 +31,26 @@ def scaled(rows: Array, centre: bool) -> tuple[Array, Array]:
     return rows, unit
 
 
-def std(rows: Array) -> Array:
+def _variance(rows: Array, ddof: int) -> tuple[Array, Array]:
+    """In the units that it gives too."""
     deviations, unit = scaled(rows, centre=True)
-    return np.sqrt(mean(deviations**2)) * unit
+    return (deviations**2).sum(-1, keepdims=True) / rows.dtype.type(max(rows.shape[-1] - ddof, 0)), unit
 
 
-def var(rows: Array) -> Array:
-    deviations, unit = scaled(rows, centre=True)
-    return mean(deviations**2) * unit * unit
+def std(rows: Array, ddof: int) -> Array:
+    variance, unit = _variance(rows, ddof)
+    return np.sqrt(variance) * unit
 
 
-def _over_axes(of_rows: Callable[[Array], Any]) -> Callable[..., Array]:
-    def reduce(x: Array, axis: Axes, keepdims: bool) -> Array:
+def var(rows: Array, ddof: int) -> Array:
+    variance, unit = _variance(rows, ddof)
+    return variance * unit * unit
+
+
+def _over_axes(of_rows: Callable[..., Any]) -> Callable[..., Array]:
+    def reduce(x: Array, axis: Axes, keepdims: bool, **others: Any) -> Array:
         shape = [1 if place in axis else size for place, size in enumerate(x.shape) if keepdims or place not in axis]
-        return np.reshape(of_rows(as_rows(x, axis)), shape)
+        return np.reshape(of_rows(as_rows(x, axis), **others), shape)
 
     return reduce
 
@@ -57,6 +63,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "prod": _over_axes(lambda rows: rows.prod(-1, rows.dtype)),
     "max": _over_axes(lambda rows: rows.max(-1)),
     "min": _over_axes(lambda rows: rows.min(-1)),
+    "any": _over_axes(lambda rows: rows.any(-1)),
+    "all": _over_axes(lambda rows: rows.all(-1)),
     "argmax": _over_axes(lambda rows: rows.argmax(-1)),
     "argmin": _over_axes(lambda rows: rows.argmin(-1)),
 }

@@ -7,7 +7,7 @@ import numpy as np
 
 from dispatch.core.dtypes import BOOL, F16, F32, F64
 from dispatch.impls.ir import approximations
-from dispatch.impls.ir.expr import Expr, walk
+from dispatch.impls.ir.expr import Expr, apply, walk
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 
@@ -25,20 +25,8 @@ _ANY = {
     "rarely": "{0} ? {1} : {2}",
 }
 _BUILT_IN = (
-    "sqrt",
-    "rsqrt",
-    "floor",
-    "ceil",
-    "trunc",
-    "rint",
-    "exp",
-    "expm1",
-    "log",
-    "log1p",
-    "sin",
-    "cos",
-    "tanh",
-    "erf",
+    *("sqrt", "rsqrt", "floor", "ceil", "trunc", "rint"),
+    *("exp", "expm1", "log", "log1p", "sin", "cos", "tan", "atan", "tanh", "erf"),
 )
 _FLOAT = {
     **{name: name + "({0})" for name in _BUILT_IN},
@@ -53,7 +41,8 @@ _FLOAT = {
     "fma": "fma({0}, {1}, {2})",
     "copysign": "copysign({0}, {1})",
     "decay": "exp({0})",
-    "pow": "{1} == 2 ? {0} * {0} : pow({0}, {1})",
+    "decay_m1": "expm1({0})",
+    "small_log1p": "log1p({0})",
 }
 # Signed overflow is undefined in C, and has to wrap as in NumPy, so arithmetic goes through an unsigned type.
 _INTEGER = {
@@ -133,6 +122,8 @@ class Block:
             return self._declare(node, f"{'from' if op == 'widen' else 'to'}_half({args[0]})")
         if op in ("normal_cdf", "fmod", "widen", "narrow"):
             return self(approximations.expand(node))
+        if op == "pow":
+            return self(approximations.with_small_powers(node.args[0], node.args[1], apply("libm", *node.args, value=op)))
         if op == "div" and source == F32:
             return self._declare(node, f"divide({args[0]}, {args[1]})")
         if op == "convert":
