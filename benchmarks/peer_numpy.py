@@ -42,13 +42,26 @@ def astype(x, dtype, out):
     return out
 
 
+def rope(x, cos, sin, interleaved=False):
+    a, b = (x[..., ::2], x[..., 1::2]) if interleaved else np.split(x, 2, -1)
+    return np.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2).reshape(x.shape)
+
+
+def topk(x, k):
+    best = np.argpartition(x, -k)[..., -k:]
+    indices = np.take_along_axis(best, np.argsort(-np.take_along_axis(x, best, -1)), -1)
+    return np.take_along_axis(x, indices, -1), indices
+
+
 OPS = {
     **{
         name: lambda name=name, **given: getattr(np, name)(*given.values())
         for name in ("tanh", "exp", "log", "add", "subtract", "multiply", "less", "floor_divide")
     },
     **{name: lambda x, axis, name=name: getattr(np, name)(x, axis) for name in ("sum", "max", "var", "mean")},
-    **{function.__name__: function for function in (group_norm, batch_norm, rms_norm, reorder, astype)},
+    **{function.__name__: function for function in (group_norm, batch_norm, rms_norm, reorder, astype, rope, topk)},
+    "pad": lambda x, pad_width, mode: np.pad(x, pad_width, mode),
+    "cumsum": lambda x, axis: x.cumsum(axis),
     "argmax": lambda x, axis: x.argmax(axis if isinstance(axis, int) else None),
     "layer_norm": lambda x, weight, bias: _normalised(x, -1) * weight + bias,
     "softmax": lambda x, axis=-1: special.softmax(x, axis),

@@ -1,6 +1,6 @@
-"""The suites' problems in ONNX Runtime.
+"""The suites' problems in ONNX Runtime and OpenVINO.
 
-It has no strides, so a channels-last tensor goes in as it lies in memory, behind a Transpose that its optimiser is
+ONNX has no strides, so a channels-last tensor goes in as it lies in memory, behind a Transpose that an optimiser is
 free to push through the graph or to drop.
 """
 
@@ -30,8 +30,9 @@ class Graph:
 
     def node(self, kind: str, *inputs: Any, **attrs: Any) -> str:
         names = [value if isinstance(value, str) else self.tensor(value) for value in inputs]
-        self.nodes.append(helper.make_node(kind, names, [f"v{len(self.nodes)}"], **attrs))
-        return f"v{len(self.nodes) - 1}"
+        outputs = [f"v{len(self.nodes)}", *["indices"] * (kind == "TopK")]
+        self.nodes.append(helper.make_node(kind, names, outputs, **attrs))
+        return outputs[0]
 
     def tensor(self, value: Any) -> str:
         if not isinstance(value, np.ndarray):
@@ -72,10 +73,30 @@ class Graph:
         if op == "conv2d":
             window = {"strides": [given["stride"]] * 2, "pads": [given["padding"]] * 4, "group": given["groups"]}
             return node("Conv", x, given["weight"], given["bias"], **window)
+        if op.startswith("conv_transpose"):
+            count = like.ndim - 2
+            window = {"strides": [given["stride"]] * count, "pads": [given["padding"]] * 2 * count}
+            extra = [given.get("output_padding", 0)] * count
+            return node("ConvTranspose", x, given["weight"], given["bias"], output_padding=extra, **window)
+        if op == "interpolate":
+            mode = {"nearest": "nearest", "bicubic": "cubic"}.get(given["mode"], "linear")
+            places = (
+                "asymmetric" if mode == "nearest" else "align_corners" if given.get("align_corners") else "half_pixel"
+            )
+            sizes = given.get("size") or [size * given["scale_factor"] for size in like.shape[2:]]
+            options = {"mode": mode, "coordinate_transformation_mode": places, "nearest_mode": "floor"}
+            return node("Resize", x, "", "", [*like.shape[:2], *sizes], **options)
+        if op == "rope":
+            cos, sin = (np.broadcast_to(given[n], (len(like), *given[n].shape)).copy() for n in ("cos", "sin"))
+            return node("RotaryEmbedding", x, cos, sin, interleaved=int(given.get("interleaved", False)))
         if op == "matmul":
             product = node("MatMul", given["a"], given["b"])
             return node("Add", product, dp.constant(given["bias"])) if "bias" in given else product
         return {
+            "attention": lambda: node("Attention", *(given[n] for n in "qkv"), is_causal=int(given.get("causal", 0))),
+            "pad": lambda: node("Pad", x, np.ravel(given["pad_width"], "F").tolist(), mode=given["mode"]),
+            "cumsum": lambda: node("CumSum", x, axes[0]),
+            "topk": lambda: node("TopK", x, [given["k"]]),
             "silu": lambda: node("Mul", x, node("Sigmoid", x)),
             "softmax": lambda: node("Softmax", x, axis=axes[0]),
             "floor_divide": lambda: node("Floor", node("Div", given["a"], given["b"])),
@@ -86,28 +107,42 @@ class Graph:
             "rms_norm": lambda: node("RMSNormalization", node("Add", x, given["residual"]), given["weight"]),
         }[op]()
 
-    def session(self, output: str) -> Any:
+    def model(self, output: str) -> bytes:
         inputs = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
             for name, x in self.feeds.items()
         ]
+        outputs = [output, *(name for node in self.nodes for name in node.output[1:])]
         graph = helper.make_graph(
-            self.nodes, "row", inputs, [helper.make_empty_tensor_value_info(output)], self.constants
+            self.nodes, "row", inputs, map(helper.make_empty_tensor_value_info, outputs), self.constants
         )
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=10)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = dp.get_num_threads(), 3
-        return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=10).SerializeToString()
 
 
-def function_of(op: str, arguments: dict[str, Any], result: dp.TensorDesc) -> Callable[[], np.ndarray]:
+def _in_onnx_runtime(model: bytes, feeds: dict[str, np.ndarray]) -> Callable[[], np.ndarray]:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = dp.get_num_threads(), 3
+    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    return lambda: session.run(None, feeds)[0]
+
+
+def _in_openvino(model: bytes, feeds: dict[str, np.ndarray]) -> Callable[[], np.ndarray]:
+    import openvino
+
+    # It would otherwise compute in bfloat16.
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": dp.get_num_threads()}
+    core = openvino.Core()
+    request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
+    return lambda: request.infer(feeds, share_inputs=True, share_outputs=True)[0]
+
+
+def function_of(op: str, arguments: dict[str, Any], result: dp.TensorDesc, openvino: bool) -> Callable[[], np.ndarray]:
     graph, like = Graph(), next(iter(arguments.values()))
     y = graph.step(op, like, {name: value for name, value in arguments.items() if name != "post"})
     for name, fields in arguments.get("post", ()):
         y = graph.step(name, like, {"a" if fields else "x": y, **fields})
-    order = result.order
+    order, runner = result.order, _in_openvino if openvino else _in_onnx_runtime
     if order == sorted(order):
-        session = graph.session(y)
-        return lambda: session.run(None, graph.feeds)[0]
-    session, back = graph.session(graph.node("Transpose", y, perm=order)), np.argsort(order).tolist()
-    return lambda: session.run(None, graph.feeds)[0].transpose(back)
+        return runner(graph.model(y), graph.feeds)
+    run, back = runner(graph.model(graph.node("Transpose", y, perm=order)), graph.feeds), np.argsort(order).tolist()
+    return lambda: run().transpose(back)

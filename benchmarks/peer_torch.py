@@ -20,6 +20,16 @@ def _in_layout(x, layout, dtype):
     return moved.permute([order.index(axis) for axis in range(x.ndim)])
 
 
+def _pad(x, pad_width, mode):
+    padded = pad_width[next(axis for axis, sides in enumerate(pad_width) if any(sides)) :]
+    return functional.pad(x, [width for sides in reversed(padded) for width in sides], mode)
+
+
+def _rope(x, cos, sin, interleaved=False):
+    a, b = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+    return torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2).flatten(-2)
+
+
 OPS = {
     **{f.__name__: lambda x, f=f: f(x) for f in (torch.tanh, torch.exp, torch.log, torch.sigmoid, torch.relu)},
     **{
@@ -46,6 +56,16 @@ OPS = {
     "matmul": lambda a, b, bias=None: (
         a @ b if bias is None else torch.addmm(bias, a, b) if a.ndim == 2 else torch.baddbmm(bias, a, b)
     ),
+    "attention": lambda q, k, v, causal=False: functional.scaled_dot_product_attention(
+        q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
+    ),
+    "pad": _pad,
+    "interpolate": lambda x, **options: functional.interpolate(x, **options),
+    "rope": _rope,
+    "cumsum": lambda x, axis: x.cumsum(axis),
+    "topk": lambda x, k: x.topk(k),
+    "conv_transpose1d": lambda x, **others: functional.conv_transpose1d(x, **others),
+    "conv_transpose2d": lambda x, **others: functional.conv_transpose2d(x, **others),
     "conv2d": lambda x, weight, bias, stride, padding, groups: functional.conv2d(
         x, weight, bias, stride, padding, 1, groups
     ),
@@ -63,7 +83,7 @@ def function_of(op: str, arguments: dict[str, Any], compiled: bool) -> tuple[Cal
 
     So eager mode pays for no loop over the steps, and each compiled function has a cache of its own.
     """
-    if op == "conv2d" and not arguments["x"].is_contiguous():
+    if op in ("conv2d", "conv_transpose2d") and not arguments["x"].is_contiguous():
         arguments["weight"] = arguments["weight"].contiguous(memory_format=torch.channels_last)
     scope: dict[str, Any] = {}
     tensors: list[Any] = []

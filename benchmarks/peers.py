@@ -1,4 +1,4 @@
-"""Time a suite against the peers: python -m benchmarks.peers [memory|compute] [--gpu] -o FOLDER"""
+"""Time a suite against the peers: python -m benchmarks.peers [memory|compute|layers] [--gpu] -o FOLDER"""
 
 import argparse
 import json
@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks import suites, summary, worker
 
-CPU_PEERS = ["PyTorch", "ONNX Runtime", "torch.compile", "NumPy"]
+CPU_PEERS = ["PyTorch", "ONNX Runtime", "OpenVINO", "torch.compile", "NumPy"]
 GPU_PEERS = ["PyTorch", "torch.compile"]
 
 
@@ -53,7 +53,7 @@ def contend(name: str, rows: list[dict[str, Any]], args: argparse.Namespace) -> 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suite", nargs="?", choices=["memory", "compute"], default="memory")
+    parser.add_argument("suite", nargs="?", choices=["memory", "compute", "layers"], default="memory")
     parser.add_argument(
         "-o", "--output", type=Path, default=Path("build/benchmarks"), help="for the table, chart and data"
     )

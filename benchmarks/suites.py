@@ -4,6 +4,8 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import dispatch as dp
+
 Shape = tuple[int, ...]
 
 
@@ -170,6 +172,22 @@ def _mobilenet_v2() -> list[tuple[int, ...]]:
     return list(dict.fromkeys([*layers, (320, 1280, 7, 1, 1, 1)]))
 
 
+#: The batch, the heads of the queries and of the keys, the queries, keys and features, and whether it is causal.
+ATTENTION = [
+    (8, 12, 12, 128, 128, 32, False),
+    (2, 8, 8, 4096, 4096, 40, False),
+    (1, 16, 16, 2048, 2048, 128, True),
+    (1, 9, 3, 1, 1024, 64, False),
+]
+
+
+def _attention(
+    t: Operands, batch: int, heads: int, shared: int, queries: int, keys: int, features: int, causal: bool
+) -> str:
+    q, k = t.of((batch, heads, queries, features)), t.of((batch, shared, keys, features))
+    return f"attention q={q} k={k} v={k}{' causal=true' * causal}"
+
+
 def compute(place: str, seed: int) -> list[Row]:
     t = Operands((1, 1), "f32", "nchw", place)
     rows = [
@@ -193,6 +211,7 @@ def compute(place: str, seed: int) -> list[Row]:
 
     for family, layers in (("ResNet-18 layers", RESNET_18), ("MobileNetV2 layers", _mobilenet_v2())):
         rows += [Row("listed", family, convolution(batch, "nhwc", *layer)) for layer in layers for batch in (1, 16)]
+    rows += [Row("listed", "attention", _attention(t, *sizes)) for sizes in ATTENTION]
     source = random.Random(seed)
     for _ in range(4):
         m, k, n = (source.randint(30, 900) for _ in range(3))
@@ -206,4 +225,102 @@ def compute(place: str, seed: int) -> list[Row]:
         )
         layer = (source.randint(1, 4), source.choice(["nchw", "nhwc"]), *sizes, source.choice([1, 1, 2]), 1)
         rows.append(Row("fresh", "convolutions", convolution(*layer)))
+    for queries in (source.randint(50, 300), source.randint(300, 1500), 1, source.randint(2, 9)):
+        heads, features = source.randint(2, 7), source.choice([48, 64, 80, 96])
+        keys = queries if queries > 9 else source.randint(300, 6000)
+        sizes = (source.randint(1, 3), heads * source.choice([1, 2]), heads, queries, keys, features)
+        rows.append(Row("fresh", "attention", _attention(t, *sizes, queries > 9 and source.random() < 0.5)))
+    return rows
+
+
+def _padding(sides: str, mode: str = "constant") -> str:
+    return f"pad_width={'0+0,' * 2}{sides} mode={mode}"
+
+
+#: For each family: where a row is from, its operands' shapes, and its other words.
+#: A rank-4 `x` of a family that works on images is timed in both layouts.
+LAYERS: dict[str, list[tuple[str, str, str]]] = {
+    "pad": [
+        ("Stable Diffusion's encoder", "x=1x128x256x256", _padding("0+1,0+1")),
+        ("EfficientNet", "x=1x144x56x56", _padding("1+2,1+2")),
+        ("CycleGAN", "x=1x256x64x64", _padding("1+1,1+1", "reflect")),
+        ("CycleGAN's input", "x=1x3x256x256", _padding("3+3,3+3", "reflect")),
+        ("Whisper's audio", "x=1x1x480000", _padding("200+200", "reflect")),
+        ("WaveNet", "x=1x128x16000", _padding("512+0")),
+    ],
+    "interpolate": [
+        ("Stable Diffusion's decoder", "x=1x512x64x64", "scale_factor=2 mode=nearest"),
+        ("YOLOv8", "x=1x256x20x20", "scale_factor=2 mode=nearest"),
+        ("DeepLab", "x=1x21x65x65", "size=513,513 mode=bilinear align_corners=true"),
+        ("SegFormer", "x=1x256x32x32", "size=128,128 mode=bilinear"),
+        ("a classifier's input", "x=1x3x480x640", "size=224,224 mode=bilinear"),
+        ("DINOv2's positions", "x=1x384x37x37", "size=16,16 mode=bicubic"),
+        ("Kokoro's phases", "x=1x9x400", "scale_factor=300 mode=linear"),
+    ],
+    "rope": [
+        ("SmolLM2's prompt", "x=1x9x512x64 cos=512x32 sin=512x32", ""),
+        ("Llama's prompt", "x=1x32x2048x128 cos=2048x64 sin=2048x64", ""),
+        ("Llama's decoding", "x=1x32x1x128 cos=1x64 sin=1x64", ""),
+        ("Flux", "x=1x24x1536x128 cos=1536x64 sin=1536x64", "interleaved=true"),
+    ],
+    "cumsum": [
+        ("nucleus sampling", "x=8x128256", "axis=1"),
+        ("DETR's positions", "x=8x100x152", "axis=1"),
+        ("Mamba-2's chunks", "x=2x48x8x256", "axis=3"),
+        ("Kokoro's phases", "x=1x120000x9", "axis=1"),
+    ],
+    "topk": [
+        ("sampling", "x=1x49152", "k=50"),
+        ("sampling in a batch", "x=32x128256", "k=50"),
+        ("a classifier", "x=256x1000", "k=5"),
+        ("routing to experts", "x=4096x64", "k=8"),
+        ("RT-DETR's queries", "x=4x8400", "k=300"),
+        ("RetinaNet's boxes", "x=2x200000", "k=1000"),
+    ],
+    "conv_transpose1d": [
+        ("HiFi-GAN", "x=1x256x400 weight=256x128x16", "stride=8 padding=4"),
+        ("HiFi-GAN's last", "x=1x64x25600 weight=64x32x4", "stride=2 padding=1"),
+    ],
+    "conv_transpose2d": [
+        ("U-Net", "x=1x256x64x64 weight=256x128x2x2", "stride=2 padding=0"),
+        ("DCGAN", "x=16x512x4x4 weight=512x256x4x4", "stride=2 padding=1"),
+        ("CycleGAN", "x=1x256x64x64 weight=256x128x3x3", "stride=2 padding=1 output_padding=1"),
+        ("pix2pix's last", "x=1x128x128x128 weight=128x3x4x4", "stride=2 padding=1"),
+    ],
+}
+#: On a GPU the first axis of `x` grows until `x` and the result have about so many elements together.
+LARGE_ELEMENTS = 50_000_000
+
+
+def _layer(op: str, operands: str, words: str, place: str, change: Callable[[list[int]], list[int]]) -> list[str]:
+    """`change` gives the shape of `x`."""
+    shapes = {name: [*map(int, text.split("x"))] for name, text in (word.split("=") for word in operands.split())}
+    x, t = change(shapes.pop("x")), Operands((1, 1), "f32", "nchw", place)
+    others = [f"{name}={t.of(shape, constant=name == 'weight')}" for name, shape in shapes.items()]
+    others += [f"bias={t.of(shapes['weight'][1:2], constant=True)}"] if "weight" in shapes else []
+    layouts = ["nchw", "nhwc"] if len(x) == 4 and op in ("pad", "interpolate", "conv_transpose2d") else ["nchw"]
+    return [" ".join([op, f"x={t.of(x, layout)}", *others, words]).strip() for layout in layouts]
+
+
+def layers(place: str, seed: int) -> list[Row]:
+    rows, source = memory(place, seed)[:1], random.Random(seed)
+    for op, lines in LAYERS.items():
+        family = "transposed convolution" if op.startswith("conv") else op
+        for _, operands, words in lines:
+            listed = _layer(op, operands, words, place, list)
+            rows += [Row("listed", family, problem) for problem in listed]
+            if place:
+                tensors = dp.describe(listed[0].replace(place, ""), impl="reference").problem.tensors
+                times = max(
+                    LARGE_ELEMENTS // (4 if "weight" in operands else 1) // (tensors[0].size + tensors[-1].size), 1
+                )
+                large = _layer(op, operands, words, place, lambda x, times=times: [x[0] * times, *x[1:]])
+                rows += [Row("large", family, problem) for problem in large]
+        for _, operands, words in source.sample(lines, 2):
+            # The axes that other operands depend on keep their sizes.
+            def odd(x: list[int], op: str = op) -> list[int]:
+                kept = {"rope": (2, 3)}.get(op, (1,) if op.startswith("conv") else ())
+                return [n if axis in kept else int(n * source.uniform(0.6, 1.5)) | 1 for axis, n in enumerate(x)]
+
+            rows.append(Row("fresh", family, source.choice(_layer(op, operands, words, place, odd))))
     return rows

@@ -61,7 +61,9 @@ def short(problem: str) -> str:
     """The op, its first tensor, its attributes and its post-ops."""
     op, first, *rest = problem.replace("@device", "").split()
     words = [word for word in rest if ":" not in word and not word.startswith(("groups", "padding", "axes"))]
-    second = [word.partition(":")[2].removesuffix(":const") for word in rest[:1] if op in ("matmul", "conv2d")]
+    second = [
+        word.partition(":")[2].removesuffix(":const") for word in rest[:1] if op.startswith(("matmul", "conv", "att"))
+    ]
     return re.sub(r"post=", "+ ", " ".join([op, first.partition("=")[2], *second, *words]))
 
 

@@ -60,10 +60,10 @@ class Contender:
                 arguments, lambda op, name, v: np.asarray(v) if isinstance(v, dp.Tensor) else v, call.op
             )
             return [peer_numpy.chained(peer_numpy.OPS, call.op, arrays)]
-        if self.name == "ONNX Runtime":
+        if self.name in ("ONNX Runtime", "OpenVINO"):
             from benchmarks import peer_onnx
 
-            return [peer_onnx.function_of(call.op, arguments, described.result)]
+            return [peer_onnx.function_of(call.op, arguments, described.result, self.name == "OpenVINO")]
         from benchmarks import peer_torch
 
         device = "cuda" if self.on_gpu else "cpu"
@@ -99,6 +99,7 @@ def _as_users_write(op: str, arguments: dict[str, Any]) -> Callable[[], Any]:
 
 
 def _sample(result: Any) -> np.ndarray:
+    result = result[0] if isinstance(result, tuple) else result
     values = np.asarray(result.cpu() if hasattr(result, "cpu") else result)
     return values.flat[np.linspace(0, values.size - 1, SAMPLES, dtype=int)].astype(float)
 

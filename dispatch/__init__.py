@@ -20,7 +20,7 @@ from dispatch.ops import *  # noqa: F403
 from dispatch.selection.candidates import Candidate
 from dispatch.selection.explain import list_devices
 from dispatch.selection.forcing import exclude, force, precision
-from dispatch.selection.registry import get_num_threads, register, set_num_threads
+from dispatch.selection.registry import get_num_threads, implementations, register, set_num_threads
 from dispatch.tensor import Tensor, constant, empty, to_device
 from dispatch.tensor.devices import synchronize
 
@@ -75,6 +75,7 @@ __all__ = [
     "fit",
     "force",
     "get_num_threads",
+    "implementations",
     "list_devices",
     "load_model",
     "perf_log",

@@ -2,13 +2,14 @@
 
 import math
 import operator
+from functools import partial
 
 import numpy as np
 import scipy.special
 
 import dispatch as dp
 from dispatch.core import arrays
-from dispatch.impls.ir.program import ATTEMPTS, identity
+from dispatch.impls.ir.program import ATTEMPTS, NO_POSITION, TOP, identity
 from dispatch.impls.lowering import table
 
 FUNCTIONS = {
@@ -33,6 +34,21 @@ def offsets_along(axes, slot):
     return offsets
 
 
+def scatter(node, elements, places, values, offsets, valid):
+    """In order along a row. Between rows a kernel has no order, so there it is backwards."""
+    places, values = (places + offsets)[::-1][valid[::-1]], values[::-1][valid[::-1]]
+    assert places.min(initial=0) >= 0
+    if node.value == "max":
+        np.maximum.at(elements, places, values)
+    else:
+        elements[places] = values
+
+
+def select(node, elements, places, keys, positions, k):
+    best = np.take_along_axis(positions, np.lexsort((positions, ~keys))[:, :k], 1)
+    elements[places[:, :1] + np.arange(k)] = np.pad(best, [(0, 0), (0, k - best.shape[1])], constant_values=NO_POSITION)
+
+
 def run_piece(program, memories, places):
     """`places` has the offsets of each slot, as rows by elements. `memories` has its elements and the first's index."""
     state = {}
@@ -51,8 +67,14 @@ def run_piece(program, memories, places):
             where = places[slot] + (args[0] if args else 0)
             where = where if position is None else where[:, [min(position, where.shape[1] - 1)]]
             elements, first = memories[slot]
-            assert (where + first).min() >= 0
-            return elements[where + first]
+            valid = np.broadcast_to(args[1] if args[1:] else True, where.shape)
+            assert (where + first)[valid].min(initial=0) >= 0
+            found = np.zeros(where.shape, elements.dtype)
+            found[valid] = elements[(where + first)[valid]]
+            return found
+        if node.op == "scan":
+            terms = np.broadcast_to(args[0], places[0].shape)
+            return np.cumsum(terms, 1, np.float64 if node.is_float else node.dtype)
         if node.op in ("const", "index", "count"):
             return (
                 node.value if node.op == "const" else places[node.value] if node.op == "index" else places[0].shape[1]
@@ -67,6 +89,14 @@ def run_piece(program, memories, places):
         known = {}
         return [np.broadcast_to(value(root, known), places[0].shape)[:, :1] for root in roots]
 
+    slot, root = program.stores[0]
+    if root.op == "scatter" or root.value == TOP:
+        elements, first = memories[slot]
+        store = scatter if root.op == "scatter" else partial(select, k=places[program.names.index("k")][0, 0])
+        store(
+            root, elements, places[slot] + first, *[np.broadcast_to(value(x, {}), places[0].shape) for x in root.args]
+        )
+        return
     for stage in program.stages:
         state.update(zip(stage.first, of_rows(stage.first.values()), strict=True))
         for attempt in range(1, ATTEMPTS + 1):
@@ -116,7 +146,7 @@ def run(lowered, tensors):
 
 
 class Interpreter(dp.Implementation):
-    ops, layouts, post_ops = frozenset(table.LOWERINGS), None, None
+    ops, layouts, post_ops = frozenset(op for op, own in table.LOWERINGS.items() if own.lower), None, None
     takes_graphs = absorbs_views = True
 
     def __init__(self, name, target):
@@ -126,7 +156,7 @@ class Interpreter(dp.Implementation):
         return table.layouts_for(problem)
 
     def unsupported(self, problem):
-        return table.unsupported_dtype(problem, self.target)
+        return table.unsupported(problem, self.target)
 
     def terms(self, problem):
         return {"calls": 1}

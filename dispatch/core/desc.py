@@ -196,6 +196,11 @@ class TensorDesc(_Fields):
         total, spread = sum(reaches), sum(map(abs, reaches))
         return (total - spread) // 2, (total + spread) // 2 + 1
 
+    def strides_over(self, shape: Shape) -> Shape:
+        """Its strides along the axes of a shape that it broadcasts to."""
+        own = [stride * (size > 1) for size, stride in zip(self.shape, self.strides, strict=True)]
+        return (*[0] * (len(shape) - len(own)), *own)
+
     def padded(self) -> "TensorDesc":
         """The same memory as a plain tensor, in which a blocked channel axis is two: blocks, then lanes."""
         if not self.blocking:

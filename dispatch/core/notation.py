@@ -20,7 +20,7 @@ def value_text(value: Any) -> str:
     if isinstance(value, np.dtype):
         return SHORT_NAMES.get(value.name, value.name)
     if isinstance(value, tuple):
-        return ",".join(map(str, value)) or ","
+        return ",".join([f"{item[0]}+{item[1]}" if type(item) is tuple else str(item) for item in value]) or ","
     return str(value).lower()
 
 

@@ -50,6 +50,10 @@ class Op:
     compares: bool = False
     #: Whether rounding is its purpose. Other post-ops take the value so far unrounded.
     rounds: bool = False
+    #: Whether a call without `out` writes its result to the first operand.
+    updates: bool = False
+    #: The public function with the names above as keywords, if its own signature is another.
+    by_keywords: Callable[..., Any] | None = None
 
     def role(self, name: str) -> Role:
         return OUTPUT if name == STORE or name in self.further_results else self.roles.get(name, DATA)
@@ -68,6 +72,8 @@ class Op:
 OPS: dict[str, Op] = {}
 #: The public function of each op. It is how the layers below `ops` call one.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
+#: For each public function that is no op of its own, the op that it calls.
+BUILT_ON: dict[str, str] = {}
 
 
 def define(op: Op) -> Op:
@@ -79,6 +85,11 @@ def find_op(name: object, kind: str = "op") -> Op:
     if not isinstance(name, str) or name not in OPS:
         raise unknown(kind, name, OPS)
     return OPS[name]
+
+
+def op_behind(name: object) -> Op:
+    """The op of a public function."""
+    return find_op(BUILT_ON.get(name, name) if isinstance(name, str) else name)
 
 
 def drawn_for(op: str, source: random.Random, size: int) -> str:

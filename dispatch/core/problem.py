@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dispatch.core.desc import TensorDesc
+from dispatch.core.desc import HOST, TensorDesc
 from dispatch.core.notation import steps_text, tensor_text
 from dispatch.core.op import OPS
 from dispatch.core.step import Step
@@ -29,6 +29,8 @@ class Problem:
     precision: str = "strict"
     #: How many of the last operands are results too: a call allocates them, and returns them after `result`.
     further: int = 0
+    #: Whether the result is the very memory of the first operand, so that what the op leaves alone need not be copied.
+    updates: bool = False
     #: Room for work that several implementations of one family share.
     memo: dict[Any, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
@@ -37,7 +39,8 @@ class Problem:
 
     def __str__(self) -> str:
         words = steps_text(self.steps, self.operands, self.asked_dtype)
-        words += [f"out={tensor_text(desc)}" for desc in self.results if self.given_out]
+        is_placed = self.result.device != HOST and all(desc.device == HOST for desc in self.operands)
+        words += [f"out={tensor_text(desc)}" for desc in self.results if self.given_out or is_placed]
         return " ".join(words + [f"precision={self.precision}"] * (self.precision != "strict"))
 
     @property

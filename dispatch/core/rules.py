@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from dispatch.core import dtypes
-from dispatch.core.desc import Shape, TensorDesc, checked_axis, integers
+from dispatch.core.desc import HOST, Shape, TensorDesc, checked_axis, integers
 
 
 class Role(Struct, frozen=True):
@@ -146,6 +146,8 @@ class Outcome(Struct):
     largest: int = 0
     #: One for each of the op's `further_results`.
     further: Sequence["Outcome"] = ()
+    #: Where the caller wants the result, for an op that makes a tensor.
+    device: str = HOST
 
 
 class Range(Struct, frozen=True):

@@ -50,6 +50,8 @@ class DeviceLaunch(Struct, frozen=True):
     stores: Sequence[int]
     #: Whether it checks values. It then also takes the device's table of faults, and the call's place in that.
     checks: bool = False
+    #: Whether it writes only some of their elements, which may be any.
+    updates: bool = False
     #: What has to live as long as the launch.
     owner: Any = None
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dispatch.core.op import FUNCTIONS, find_op
+from dispatch.core.op import FUNCTIONS, op_behind
 from dispatch.eager import text
 from dispatch.eager.calls import Describing
 from dispatch.eager.primitive import Descriptor
@@ -15,5 +15,6 @@ def describe(op: str, /, *args: Any, impl: str | None = None, **kwargs: Any) -> 
     """
     if isinstance(op, str) and "=" in op and not args and not kwargs:
         return text.parse(op).describe(impl)
-    descriptor: Descriptor = FUNCTIONS[find_op(op).name](*args, **kwargs, impl=Describing(impl))
+    op_behind(op)
+    descriptor: Descriptor = FUNCTIONS[op](*args, **kwargs, impl=Describing(impl))
     return descriptor

@@ -70,6 +70,8 @@ class Primitive:
         self._failures: dict[str, str] = {}
         self._with_infinity: dict[int, Primitive] = {}
         #: The indices in `problem.tensors` of the call's arrays that no description fits.
+        is_in_place = OPS[self.problem.op].updates and not self.problem.given_out
+        out = values[0] if is_in_place and values else out
         tensors = (*values, *out[1:], out[0]) if type(out) is tuple else (*values, out)
         self._irregular = [n for n, value in enumerate(tensors) if type(value) is ndarray and is_irregular(value)]
         known = len(loaded_kernels)
@@ -82,6 +84,8 @@ class Primitive:
         self._run_on_all = self._runner()
         #: Takes the value of every operand but the further results, in a list that it may change, and `out` or None.
         self.run = self._with_further_results() if self.problem.further else self._run_on_all
+        if is_in_place:
+            self.run = self._run_in_place
 
     @property
     def impl(self) -> str:
@@ -155,6 +159,12 @@ class Primitive:
 
         return run_for_all
 
+    def _run_in_place(self, values: list[Any], out: Any) -> Any:
+        if out is not None:
+            raise TypeError(f"{self.problem.op}: the primitive was described without out, so it works in place")
+        target = values[0]
+        return self._run_on_all(values, target)
+
     def _allocator(self, result: TensorDesc) -> Callable[[], Any]:
         def refuse() -> None:
             raise ValueError(f"{self.problem.op}: the primitive was described with a strided out, so it needs one")
@@ -198,7 +208,7 @@ class Primitive:
         problem, descs = self.problem, self.problem.tensors
         dense = {n: descs[n].like(descs[n].shape, descs[n].dtype, descs[n].device) for n in problem.outputs}
         *operands, result = (dense.get(index, desc) for index, desc in enumerate(descs))
-        inner = replace(problem, operands=tuple(operands), result=result)
+        inner = replace(problem, operands=tuple(operands), result=result, updates=False)
         kernel = executable(Descriptor(inner, self.impl).choice.schedule(inner))
         copies = [(index, transfers.allocator(desc), _copier(desc, descs[index])) for index, desc in dense.items()]
 
@@ -278,7 +288,7 @@ class Primitive:
         if isinstance(tensor, Stored) and tensor.desc == expected:
             return tensor
         where = f"{self.problem.op}: {self.problem.name_of(index)[1]}"
-        written = index in self.problem.outputs
+        written = index in self.problem.outputs or (self.problem.updates and not index)
         value = checked_target(tensor, where) if written else coerce(tensor, where)
         desc, irregular = desc_of(value, where), type(value) is ndarray and is_irregular(value)
         if desc.constant and not written:

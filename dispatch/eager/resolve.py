@@ -42,7 +42,10 @@ def resolve(requests: Sequence[Request], dtype: Any, out: Any) -> Problem:
         _check_indices_fit(f"{name}: dtype", outcome.largest, outcome.dtype)
     last = outcome if len(steps) == 1 else Outcome(shape, step.compute, step.dtype, like, largest=largest)
     given = () if out is None else _given_results(op, steps, (last, *outcome.further), out)
-    devices = {desc.device for desc in (*operands, *given) if desc.device != HOST}
+    if updates := op.updates and out is None:
+        _check_output(f"{name}: {op.operands[0]}", operands[0], last)
+        given = operands[:1]
+    devices = {desc.device for desc in (*operands, *given, outcome) if desc.device != HOST}
     if len(devices) > 1:
         raise ValueError(f"{name}: the operands are on different devices, {' and '.join(sorted(devices))}")
     device, further = devices.pop() if devices else HOST, len(outcome.further)
@@ -52,7 +55,9 @@ def resolve(requests: Sequence[Request], dtype: Any, out: Any) -> Problem:
         steps[0] = replace(steps[0], args=args, writes=steps[0].writes + indices)
         operands += given[1:] or [_new_result(own, device) for own in outcome.further]
     result = given[0] if given else _new_result(last, device)
-    return Problem(tuple(steps), tuple(operands), result, asked, out is not None, current_precision(), further)
+    # A view moves the elements that the op leaves alone.
+    updates = updates and all([step.viewed is None for step in steps])
+    return Problem(tuple(steps), tuple(operands), result, asked, out is not None, current_precision(), further, updates)
 
 
 def _new_result(wanted: Outcome, device: str) -> TensorDesc:

@@ -24,6 +24,7 @@ MAX_TEXT = 1 << 18
 
 _INTEGERS = re.compile(r"(-?[0-9]{1,19},)*(-?[0-9]{1,19})?|,")
 _FLOAT = re.compile(r"-?([0-9]{1,40}\.?[0-9]{0,40}|\.[0-9]{1,40})(e[-+]?[0-9]{1,3})?|-?inf")
+_PAIR = re.compile(r"[0-9]{1,19}\+[0-9]{1,19}")
 _EARLIER = re.compile(r"result(-[1-9][0-9]?)")
 #: A scalar's value is no part of a problem. These stand in where the text gives only its kind.
 _WORDS = {"true": True, "false": False, "bool": True, "int": 2, "float": 0.5, "result": RESULT}
@@ -44,7 +45,7 @@ class Call(NamedTuple):
         op = OPS[self.op]
         arguments = {name: None for name in op.operands if op.defaults.get(name, 0) is None} | arguments
         with forcing.precision(self.precision or forcing.current_precision()):
-            return partial(copy_context().run, FUNCTIONS[self.op], **arguments, impl=impl)
+            return partial(copy_context().run, op.by_keywords or FUNCTIONS[self.op], **arguments, impl=impl)
 
     def describe(self, impl: str | None = None) -> Descriptor:
         descriptor: Descriptor = self.bound(self.arguments, Describing(impl))()
@@ -62,6 +63,16 @@ def _integers(word: str) -> Any:
     if not word or not _INTEGERS.fullmatch(word):
         raise ValueError(f"expected integers, got {word[:40]!r}")
     return tuple(int(part) for part in word.split(",") if part) if "," in word else int(word)
+
+
+def _numbers(word: str) -> Any:
+    """Integers, pairs of them such as 0+1, or floats."""
+    parts = word.removesuffix(",").split(",")
+    if all(map(_PAIR.fullmatch, parts)):
+        return tuple([_integers(part.replace("+", ",")) for part in parts])
+    if not _INTEGERS.fullmatch(word) and all(map(_FLOAT.fullmatch, parts)):
+        return tuple(map(float, parts)) if "," in word else float(word)
+    return _integers(word)
 
 
 def _tensor(word: str) -> TensorDesc:
@@ -87,8 +98,8 @@ def _value(op: Op, key: str, word: str) -> Any:
     if key == "precision":
         return forcing.checked_precision(word, key)
     if key in op.attrs:
-        if not word[:1].isalpha():
-            return _integers(word)
+        if not word[:1].isalpha() and "->" not in word:
+            return _numbers(word)
         is_word = isinstance(op.defaults.get(key), str)
         return word if is_word else {"true": True, "false": False, "none": None}.get(word, word)
     if ":" in word:

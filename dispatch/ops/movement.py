@@ -1,7 +1,7 @@
 """The ops that move elements. Those that can give a view do so before any dispatch."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,8 @@ from dispatch.core import dtypes
 from dispatch.core.cases import FLOATS, IMAGE, ROWS, Cases, Draw
 from dispatch.core.desc import LAYOUTS, MAX_RANK, Shape, TensorDesc, checked_axis, integers, reshaped_strides
 from dispatch.core.dlpack import exportable
-from dispatch.core.errors import IndexOutOfRange
 from dispatch.core.op import Op, define
-from dispatch.core.rules import INDICES, LIST, Arguments, Outcome, Range
+from dispatch.core.rules import INDICES, LIST, NUMBER, Arguments, Outcome
 from dispatch.core.step import Step
 from dispatch.eager.calls import Describing, call
 from dispatch.ops.arguments import Operand, Post
@@ -20,17 +19,14 @@ from dispatch.selection import registry
 from dispatch.tensor import Tensor
 from dispatch.tensor.operands import coerce, desc_of
 
-__all__ = ["astype", "concatenate", "reorder", "reshape", "take", "transpose"]
+__all__ = ["astype", "concatenate", "reorder", "reshape", "transpose"]
 
 
-def _moved(args: Arguments, shape: Shape, like: TensorDesc | None, *attrs: tuple[str, Any]) -> Outcome:
+def moved(args: Arguments, shape: Shape, like: TensorDesc | None, *attrs: tuple[str, Any]) -> Outcome:
     if len(shape) > MAX_RANK:
         raise ValueError(f"{args.op}: the result would have rank {len(shape)}; the limit is {MAX_RANK}")
-    dtype = (
-        args.promoted([name for name in args.tensors if args.roles.get(name) is not INDICES])
-        if args.dtype is None
-        else args.dtype
-    )
+    data = [name for name in args.tensors if args.roles.get(name) not in (INDICES, NUMBER)]
+    dtype = args.promoted(data) if args.dtype is None else args.dtype
     return Outcome(shape, dtype, dtype, like, attrs, exact=True)
 
 
@@ -55,13 +51,13 @@ def _permutation(rank: int, given: Any) -> Shape:
 def _reshape(args: Arguments) -> Outcome:
     x = args.tensors["x"]
     shape = _new_shape(x.shape, args.attrs["shape"])
-    return _moved(args, shape, x, ("shape", shape))
+    return moved(args, shape, x, ("shape", shape))
 
 
 def _transpose(args: Arguments) -> Outcome:
     x = args.tensors["x"]
     axes = _permutation(x.ndim, args.attrs["axes"])
-    return _moved(args, tuple([x.shape[axis] for axis in axes]), x, ("axes", axes))
+    return moved(args, tuple([x.shape[axis] for axis in axes]), x, ("axes", axes))
 
 
 def _before_reshape(step: Step, shape: Shape, strides: Shape) -> Shape | None:
@@ -79,7 +75,7 @@ def _reorder(args: Arguments) -> Outcome:
         raise ValueError(f"reorder: layout must be one of {', '.join(LAYOUTS)}; got {layout!r}")
     axis = 1 if layout == "nchw" and x.ndim < 2 else args.channel_axis()
     like = TensorDesc(x.shape, x.dtype, layout, channel_axis=axis)
-    return _moved(args, x.shape, like, ("layout", layout), ("channel_axis", axis))
+    return moved(args, x.shape, like, ("layout", layout), ("channel_axis", axis))
 
 
 def _astype(args: Arguments) -> Outcome:
@@ -90,7 +86,7 @@ def _astype(args: Arguments) -> Outcome:
 def _concatenate(args: Arguments) -> Outcome:
     first = args.tensors["tensors[0]"]
     if args.attrs["axis"] is None:
-        return _moved(args, (sum(tensor.size for tensor in args.tensors.values()),), None, ("axis", None))
+        return moved(args, (sum(tensor.size for tensor in args.tensors.values()),), None, ("axis", None))
     axis = checked_axis(args.attrs["axis"], first.ndim, "concatenate: axis")
     before, after = first.shape[:axis], first.shape[axis + 1 :]
     for name, tensor in args.tensors.items():
@@ -101,37 +97,7 @@ def _concatenate(args: Arguments) -> Outcome:
             )
     length = sum(tensor.shape[axis] for tensor in args.tensors.values())
     like = next((tensor for tensor in args.tensors.values() if tensor.size), first)
-    return _moved(args, (*before, length, *after), like, ("axis", axis))
-
-
-def _take(args: Arguments) -> Outcome:
-    x, indices = args.tensors["x"], args.tensors["indices"]
-    axis = None if args.attrs["axis"] is None else checked_axis(args.attrs["axis"], x.ndim, "take: axis")
-    if indices.dtype.kind not in "iu":
-        raise TypeError(f"take: indices must be integers, got {indices.dtype}")
-    if indices.size and not (x.size if axis is None else x.shape[axis]):
-        place = "x" if axis is None else f"axis {axis} of x"
-        raise IndexOutOfRange(f"take: indices point into {place}, which is empty (shape {x.shape})")
-    if axis is None:
-        return _moved(args, indices.shape, None, ("axis", None))
-    return _moved(args, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x, ("axis", axis))
-
-
-def _index_range(step: Step, operands: Sequence[TensorDesc]) -> Mapping[str, Range]:
-    axis = step.attr("axis")
-    size = operands[0].size if axis is None else operands[0].shape[axis]
-
-    def error(index: int) -> Exception:
-        where = f"x of {size} elements" if axis is None else f"axis {axis} of size {size}"
-        return IndexOutOfRange(f"take: indices hold {index}, out of range for {where}")
-
-    return {"indices": Range(-size, size - 1, error)}
-
-
-def _random_indices(values: np.ndarray, arguments: Mapping[str, Any]) -> np.ndarray:
-    x, axis, is_signed = arguments["x"], arguments.get("axis", 0), arguments["indices"].dtype.kind == "i"
-    size = x.size if axis is None else x.shape[axis]
-    return np.random.default_rng(np.abs(values[:8]).astype(int)).integers(-size * is_signed, max(size, 1), values.size)
+    return moved(args, (*before, length, *after), like, ("axis", axis))
 
 
 def _draw_reshape(parts: Draw) -> str:
@@ -151,19 +117,14 @@ def _draw_concatenate(parts: Draw) -> str:
     return f"concatenate tensors={half} tensors={half} axis=1"
 
 
-def _draw_take(parts: Draw) -> str:
-    shape = parts.matrix()
-    return f"take x={parts.tensor(shape)} indices={parts.tensor(shape[:1], dtype='i64')}"
-
-
-def _movement(
+def movement(
     name: str, operands: str, attrs: str, rule: Callable[[Arguments], Outcome], cases: Cases, **more: Any
 ) -> Op:
     cases = cases._replace(signed_zeros=True)
     return define(Op(name, "movement", tuple(operands.split()), tuple(attrs.split()), rule, cases, **more))
 
 
-_RESHAPE = _movement(
+_RESHAPE = movement(
     "reshape",
     "x",
     "shape",
@@ -171,7 +132,7 @@ _RESHAPE = _movement(
     Cases([f"reshape x=f32:{IMAGE}:nhwc shape=8,3,247 dtype=f32"], _draw_reshape),
     unview=_before_reshape,
 )
-_TRANSPOSE = _movement(
+_TRANSPOSE = movement(
     "transpose",
     "x",
     "axes",
@@ -184,7 +145,7 @@ _TRANSPOSE = _movement(
     defaults={"axes": None},
     unview=_before_transpose,
 )
-_REORDER = _movement(
+_REORDER = movement(
     "reorder",
     "x",
     "layout channel_axis",
@@ -199,7 +160,7 @@ _REORDER = _movement(
     in_place=("x",),
     implied=("channel_axis",),
 )
-_CONCATENATE = _movement(
+_CONCATENATE = movement(
     "concatenate",
     "tensors",
     "axis",
@@ -214,21 +175,6 @@ _CONCATENATE = _movement(
     ),
     defaults={"axis": 0},
     roles={"tensors": LIST},
-)
-_TAKE = _movement(
-    "take",
-    "x indices",
-    "axis",
-    _take,
-    Cases(
-        [f"take x={ROWS} indices=i64:7x9 axis=0", f"take x={ROWS}:s1,67 indices=i64:71x59 axis=none"],
-        _draw_take,
-        "movement",
-        values={"indices": _random_indices},
-    ),
-    defaults={"axis": 0},
-    roles={"indices": INDICES},
-    ranges=_index_range,
 )
 _ASTYPE = define(
     Op(
@@ -249,7 +195,7 @@ _ASTYPE = define(
 )
 
 
-def _viewable(op: str, x: Any, post: Post, dtype: Any, out: Any, impl: Any) -> Any:
+def viewable(op: str, x: Any, post: Post, dtype: Any, out: Any, impl: Any) -> Any:
     """`x` as an array or tensor, if the call asks for nothing that a view could not give."""
     if post is not None or dtype is not None or out is not None or type(impl) is Describing or x is None:
         return None
@@ -281,7 +227,7 @@ def reshape(
     impl: str | None = None,
 ) -> Any:
     """The same elements in logical order, in a new shape with at most one -1. A view wherever one will do."""
-    value = _viewable("reshape", x, post, dtype, out, impl)
+    value = viewable("reshape", x, post, dtype, out, impl)
     if value is not None:
         sizes = _new_shape(value.shape, shape)
         if isinstance(value, Tensor):
@@ -302,7 +248,7 @@ def transpose(
     impl: str | None = None,
 ) -> Any:
     """Permute the axes (default: reverse them). A view, unless `x` is blocked or `post`, `dtype` or `out` is given."""
-    value = _viewable("transpose", x, post, dtype, out, impl)
+    value = viewable("transpose", x, post, dtype, out, impl)
     if value is None or (isinstance(value, Tensor) and value.desc.blocking):
         return call(_TRANSPOSE, (x,), (axes,), post, dtype, out, impl)
     order = _permutation(value.ndim, axes)
@@ -354,19 +300,3 @@ def concatenate(
     if not len(tensors):
         raise ValueError("concatenate: tensors is empty")
     return call(_CONCATENATE, tuple(tensors), (axis,), post, dtype, out, impl)
-
-
-def take(
-    x: Operand,
-    indices: Operand,
-    axis: int | None = 0,
-    *,
-    post: Post = None,
-    dtype: Any = None,
-    out: Any = None,
-    impl: str | None = None,
-) -> Any:
-    """The elements at `indices` along `axis`, or with None of the flattened `x`. Negative ones count from the end."""
-    if type(indices) is list and not indices:
-        indices = np.empty(0, np.int64)
-    return call(_TAKE, (x, indices), (axis,), post, dtype, out, impl)

@@ -26,7 +26,7 @@ def _statistic(args: Arguments, length: int) -> tuple[np.dtype, np.dtype, int]:
     return *args.float_types(args.tensors["x"].dtype), 0
 
 
-def _total(args: Arguments, length: int) -> tuple[np.dtype, np.dtype, int]:
+def total_types(args: Arguments, length: int) -> tuple[np.dtype, np.dtype, int]:
     given = args.tensors["x"].dtype
     wide = dtypes.U64 if given.kind == "u" else dtypes.I64
     return *args.types(given if dtypes.is_float(given) else wide, from_any_integer=True), 0
@@ -96,8 +96,8 @@ def _reduction(name: str, typing: Typing, sample: str, has_ddof: bool = False, *
 
 _BLOCKED = f"x=f16:{IMAGE}:nc4hw4 axis=2,3 keepdims=true"
 _MEAN = _reduction("mean", _statistic, _BLOCKED, draw=_draw_mean, workload="reduction", scale=_mean_of_terms)
-_SUM = _reduction("sum", _total, f"x={ROWS} axis=0", workload="reduction", scale=sum_of_terms)
-_PROD = _reduction("prod", _total, f"x={ROWS} axis=1", values={"x": _near_one})
+_SUM = _reduction("sum", total_types, f"x={ROWS} axis=0", workload="reduction", scale=sum_of_terms)
+_PROD = _reduction("prod", total_types, f"x={ROWS} axis=1", values={"x": _near_one})
 _MAX = _reduction("max", _extreme, f"x={ROWS} axis=1", workload="reduction")
 _MIN = _reduction("min", _extreme, f"x={FLOATS} axis=0,2")
 _VAR = _reduction("var", _statistic, f"x={ROWS} axis=1", has_ddof=True, workload="reduction")

@@ -137,6 +137,7 @@ class _Router:
             result = self.temporary_for(last, dtype, always=bool(rest))
         operands = tuple([self.descs[index] for index in inputs.values()])
         own = Problem(tuple(steps), operands, self.descs[result], precision=problem.precision)
+        own.updates = problem.updates and (inputs[0], result) == (0, last)
         if (inner := views.absorbed(own) if self.impl.absorbs_views and own.has_views else own) is None:
             return None
         if len(self.descs) == last + 1:

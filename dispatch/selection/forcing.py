@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from dispatch.core.op import find_op
+from dispatch.core.op import op_behind
 from dispatch.selection import registry
 
 
@@ -69,7 +69,7 @@ def _rule(
 ) -> AbstractContextManager[None]:
     for name in names:
         registry.check_name(name, origin)
-    chosen = None if ops is None else frozenset(find_op(op).name for op in ([ops] if isinstance(ops, str) else ops))
+    chosen = None if ops is None else frozenset(op_behind(op).name for op in ([ops] if isinstance(ops, str) else ops))
     return _within(None, Rule(forces, names, chosen, origin))
 
 

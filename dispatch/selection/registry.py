@@ -10,7 +10,7 @@ from dispatch.core.desc import LAYOUTS, integer
 from dispatch.core.device import Device, DeviceFacts
 from dispatch.core.implementation import BaseImplementation, Implementation
 from dispatch.core.names import unknown
-from dispatch.core.op import find_op
+from dispatch.core.op import find_op, op_behind
 from dispatch.impls.backends import BACKENDS
 
 ENTRY_POINTS = "dispatch.implementations"
@@ -59,6 +59,16 @@ def _our_names() -> dict[str, BaseImplementation]:
 def everything() -> dict[str, BaseImplementation]:
     """By name, for any number of threads and any device."""
     return _our_names() | _registered
+
+
+def implementations(op: str | None = None) -> list[str]:
+    """The names that can be forced with the usable threads: all of them, or those that have a kernel for `op`.
+
+    It loads no driver, so it lists those for a device whether or not there is one.
+    """
+    wanted = None if op is None else op_behind(op).name
+    listed = (*on_host(host.usable_threads()), *on_no_device())
+    return [impl.name for impl in listed if wanted is None or wanted in impl.ops]
 
 
 def matches(name: str, patterns: Collection[str]) -> bool:

@@ -6,17 +6,11 @@ from dispatch.core.problem import Problem
 from dispatch.core.step import Step
 
 
-def _broadcast(desc: TensorDesc, shape: Shape) -> Shape:
-    """Its strides along the axes of `shape`."""
-    own = [stride * (size > 1) for size, stride in zip(desc.shape, desc.strides, strict=True)]
-    return (*[0] * (len(shape) - len(own)), *own)
-
-
 def _before(view: Step, shape: Shape, desc: TensorDesc) -> TensorDesc | None:
     """A tensor that broadcasts to `shape`, which is that of the view, in the shape of the viewed value."""
     unview = OPS[view.op].unview
     assert unview is not None and view.viewed is not None
-    strides = None if desc.blocking else unview(view, shape, _broadcast(desc, shape))
+    strides = None if desc.blocking else unview(view, shape, desc.strides_over(shape))
     return None if strides is None else desc._replace(shape=view.viewed, strides=strides)
 
 

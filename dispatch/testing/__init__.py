@@ -12,7 +12,7 @@ from dispatch.core.desc import HOST, TensorDesc
 from dispatch.core.errors import Unimplemented
 from dispatch.core.implementation import Implementation
 from dispatch.core.notation import tensor_text
-from dispatch.core.op import FUNCTIONS, OPS, drawn_for, find_op
+from dispatch.core.op import FUNCTIONS, OPS, drawn_for, op_behind
 from dispatch.eager import text
 from dispatch.selection import registry
 from dispatch.tensor import devices
@@ -126,6 +126,6 @@ def check(
     name = impl.name if isinstance(impl, Implementation) else impl
     registry.check_name(name, "check: impl")
     own = {op for other in registry.everything().values() if registry.matches(other.name, [name]) for op in other.ops}
-    names = sorted(own) if ops is None else [find_op(op).name for op in ops]
+    names = sorted(own) if ops is None else [op_behind(op).name for op in ops]
     place = HOST if device == HOST else devices.find(device).name
     return _run(name, names, [problem for op in names for problem in _problems(op, place, drawn)])

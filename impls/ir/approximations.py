@@ -1,7 +1,7 @@
 """Functions in terms of plain arithmetic, so that they vectorise. docs/numerics.md has their measured errors.
 
-Besides the usual ones there are special forms for the activations: `decay` is exp and `decay_m1` is exp(x) - 1, both for
-x <= 0; `small_log1p` is log(1 + x) for 0 <= x <= 1; `normal_cdf` is the standard normal distribution function.
+Besides the usual ones there are special forms for the activations: `decay` is exp and `decay_m1` is exp(x) - 1, both
+for x <= 0; `small_log1p` is log(1 + x) for 0 <= x <= 1; `normal_cdf` is the standard normal distribution function.
 
 The float32 coefficients are minimax fits by Lawson's iteration, each rounded before the next was fitted; the comment
 beside each gives its relative error. The float64 ones are Taylor series, cut off below 2**-53.

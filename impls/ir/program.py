@@ -3,6 +3,9 @@
 A kernel runs over *rows*. The kept axes number the rows, and the reduced axes number the elements of one. Each stage
 passes over a row and folds it into values that later expressions may use. Then the kernel stores: once for each
 element if the program `stores_elements`, else once for each row. A plain map has no stages.
+
+Three things go beyond folding, and each has a skeleton of its own: a `scan` along the row as it is stored, a `scatter`
+to a place that the program computes, and `top`, which selects some of a row's positions.
 """
 
 import hashlib
@@ -14,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dispatch.core.dtypes import BOOL, is_float
+from dispatch.core.dtypes import BOOL, I32, is_float
 from dispatch.core.locks import cached_property
 from dispatch.impls.ir import formulas
 from dispatch.impls.ir.expr import Expr, const, select, walk
@@ -31,6 +34,8 @@ COMBINE: dict[str, Callable[[Expr, Expr], Expr]] = {
     "peak": lambda total, x: select(x > total, x, total),
 }
 
+#: The kind of fold that `Program.top` makes, and the position in the places that a short row leaves empty.
+TOP, NO_POSITION = "top", 2**31 - 1
 #: Rough instruction counts of the operations that are not one instruction. They only make a term; a fit prices it.
 _WEIGHTS = {
     **dict.fromkeys(("const", "param", "fold", "keep", "bitcast", "checked", "count", "sample"), 0),
@@ -39,6 +44,8 @@ _WEIGHTS = {
     **dict.fromkeys(("log", "tanh", "erf", "expm1", "atan", "gather"), 24),
     **dict.fromkeys(("normal_cdf", "sin", "cos", "tan", "log1p", "ipow"), 34),
     "pow": 140,
+    "scan": 10,
+    "scatter": 24,
 }
 
 
@@ -106,6 +113,8 @@ class Program:
         self.stages: list[Stage] = []
         self.stores: list[tuple[int, Expr]] = []
         self.stores_elements = True
+        #: Whether the elements of a row have to be stored one after the other. Only a CPU does that.
+        self.in_order = False
         self._leaves: dict[Slot, Expr] = {}
 
     def slot(self, name: Hashable, dtype: np.dtype, use: str) -> int:
@@ -120,12 +129,36 @@ class Program:
     def index(self, name: Hashable, dtype: np.dtype) -> Expr:
         return self.load(name, dtype, "index")
 
-    def gather(self, name: Hashable, dtype: np.dtype, offset: Expr) -> Expr:
-        """The element that lies `offset` elements beyond the one that a load would give."""
-        return Expr("gather", (offset,), dtype, self.slot(name, dtype, "gather"))
+    def gather(self, name: Hashable, dtype: np.dtype, offset: Expr, valid: Expr | None = None) -> Expr:
+        """The element that lies `offset` elements beyond the one that a load would give.
+
+        Where `valid` does not hold it is zero, and no memory is read.
+        """
+        return Expr("gather", (offset,) if valid is None else (offset, valid), dtype, self.slot(name, dtype, "gather"))
+
+    def load_if(self, name: Hashable, dtype: np.dtype, valid: Expr) -> Expr:
+        return self.gather(name, dtype, const(0, I32), valid)
 
     def store(self, name: Hashable, value: Expr) -> None:
         self.stores.append((self.slot(name, value.dtype, "store"), value))
+
+    def scatter(self, name: Hashable, value: Expr, offset: Expr, valid: Expr, atomic: str = "") -> None:
+        """Where `valid` holds, store `offset` elements further on. On a device `atomic` may be "xchg" or "max"."""
+        self.store(name, Expr("scatter", (value, offset, valid), value.dtype, atomic))
+
+    def scan(self, term: Expr) -> Expr:
+        """For a stored value: the sum of the terms of the row or piece, up to and including this element's."""
+        return Expr("scan", (term,), term.dtype)
+
+    def top(self, name: Hashable, key: Expr, position: Expr) -> None:
+        """Store the positions of the row's largest keys side by side, the best first, and of equal keys the lowest.
+
+        The index slot "k" says how many. It is all that such a program does.
+        """
+        self.stores_elements = False
+        self.index("k", I32)
+        self.stage().folds.append(Expr("fold", (key, position), I32, TOP))
+        self.store(name, self.stages[0].folds[0])
 
     def stage(self) -> Stage:
         self.stages.append(Stage())
@@ -150,6 +183,19 @@ class Program:
         return frozenset(node.op for node in self.nodes)
 
     @cached_property
+    def scans(self) -> Sequence[Expr]:
+        return [node for node in self.nodes if node.op == "scan"]
+
+    @cached_property
+    def selects(self) -> bool:
+        return any(is_fold(node) and node.value == TOP for node in self.nodes)
+
+    @cached_property
+    def has_rows(self) -> bool:
+        """If not it is a plain map, whose elements may be taken in any order."""
+        return bool(self.stages or self.scans or self.in_order)
+
+    @cached_property
     def dtypes(self) -> frozenset[np.dtype]:
         return frozenset(node.dtype for node in self.nodes)
 
@@ -168,6 +214,10 @@ class Program:
     def memory(self) -> list[tuple[int, int]]:
         """Each slot that has memory of its own, with the bytes of an element."""
         return [(n, self.itemsizes[n]) for n in sorted(set(self.leaders)) if self.slots[n].use != "index"]
+
+    @cached_property
+    def indices(self) -> list[int]:
+        return [n for n, slot in enumerate(self.slots) if slot.use == "index"]
 
     @cached_property
     def names(self) -> list[Hashable]:
@@ -194,12 +244,21 @@ class Program:
             [(slot.dtype.name, slot.use, slot.window) for slot in self.slots],
             [slot for slot, _ in self.stores],
             self.stores_elements,
+            self.in_order,
         )
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     @cached_property
     def operations(self) -> tuple[int, int]:
         return operations(self, (True,) * len(self.slots))
+
+
+def _usual(program: Program) -> list[Expr]:
+    needed = set(program.roots())
+    for node in reversed(program.nodes):
+        if node in needed:
+            needed.update(node.args[::2] if node.op == "rarely" else node.args)
+    return [node for node in program.nodes if node in needed]
 
 
 @lru_cache(maxsize=4096)
@@ -212,10 +271,11 @@ def operations(program: Program, varying: tuple[bool, ...]) -> tuple[int, int]:
     varies: set[Expr] = set()
     counts = [0, 0]
     for node in walk(each):
-        own = node.op in ("load", "index", "gather") and varying[node.value]
+        own = node.op == "scan" or (node.op in ("load", "index", "gather") and varying[node.value])
         if own or any(arg in varies and not is_fold(arg) for arg in node.args):
             varies.add(node)
-    for node in program.nodes:
-        is_plain_load = node.op == "gather" and node.args[0] not in varies
-        counts[node not in varies] += (1 if is_plain_load else _WEIGHTS.get(node.op, 1)) + is_fold(node)
+    # What only a rare branch needs costs next to nothing.
+    for node in _usual(program):
+        is_plain = node.op in ("gather", "scatter") and node.args[node.op == "scatter"] not in varies
+        counts[node not in varies] += (1 if is_plain else _WEIGHTS.get(node.op, 1)) + is_fold(node)
     return counts[0], counts[1]

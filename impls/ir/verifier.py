@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-from dispatch.core.dtypes import BOOL, F32, I64, is_half
+from dispatch.core.dtypes import BOOL, F32, I32, I64, is_half
 from dispatch.impls.ir.expr import Expr, walk
-from dispatch.impls.ir.program import COMBINE, Program, is_fold
+from dispatch.impls.ir.program import COMBINE, TOP, Program, is_fold
 
 
 def _arities(*groups: str) -> dict[str, int]:
@@ -19,7 +19,7 @@ _ON_FLOATS = _arities(
     "mad fma",
 )
 _ON_INTEGERS = _arities("not", "and or xor shl shr quot ipow")
-_ON_ALL = _arities("neg abs keep fold", "add sub mul")
+_ON_ALL = _arities("neg abs keep fold scan", "add sub mul")
 #: Those that read a slot, and the use that the slot needs.
 _READS = {"load": "load", "sample": "load", "index": "index", "gather": "gather"}
 
@@ -33,7 +33,11 @@ def _has_right_types(node: Expr) -> bool:
     if op in ("const", "load", "sample", "index", "count", "param", "product"):
         return not given
     if op == "gather":
-        return given == [I64]
+        return given[0] in (I32, I64) and given[1:] in ([], [BOOL])
+    if op == "scatter":
+        return given in ([dtype, I32, BOOL], [dtype, I64, BOOL]) and (not node.value or dtype == I32)
+    if op == "fold" and node.value == TOP:
+        return given in ([I32, I32], [I64, I32])
     if op == "bitcast":
         return [kind.itemsize for kind in given] == [dtype.itemsize]
     if op == "widen":
@@ -46,8 +50,8 @@ def _has_right_types(node: Expr) -> bool:
         return len(given) == 1 and dtype not in (BOOL, given[0])
     if op in ("lt", "le", "eq", "ne"):
         return len(given) == 2 and given[0] == given[1] and dtype == BOOL
-    if op in ("select", "checked"):
-        return given == ([BOOL, dtype, dtype] if op == "select" else [dtype, BOOL])
+    if op in ("select", "rarely", "checked"):
+        return given == ([dtype, BOOL] if op == "checked" else [BOOL, dtype, dtype])
     arities = _ON_ALL | (_ON_FLOATS if node.is_float else _ON_INTEGERS)
     return op in arities and given == [dtype] * arities[op]
 
@@ -67,7 +71,7 @@ def _breaches(program: Program) -> Iterator[str]:
             slot = slots.get(node.value[0] if node.op == "sample" else node.value)
             if slot is None or (slot.use, slot.dtype) != (_READS[node.op], node.dtype):
                 yield f"a {node.op} of {node.dtype} does not match its slot, {slot}"
-        elif is_fold(node) and node.value not in COMBINE:
+        elif is_fold(node) and node.value not in (*COMBINE, TOP):
             yield f"there is no fold {node.value!r}"
 
     known: set[Expr] = set()
@@ -85,6 +89,10 @@ def _breaches(program: Program) -> Iterator[str]:
     written = sorted(slot for slot, _ in program.stores)
     if not written or written != [number for number, slot in slots.items() if slot.use == "store"]:
         yield "it has to store, and to each of its output slots once"
+    if program.scans and (len(program.scans) > 1 or program.stages or not program.stores_elements):
+        yield "a scan shares its kernel with no other scan and no stage"
+    if "scatter" in program.ops and [node for node in program.nodes if node.op == "scatter"] != program.stored:
+        yield "a scatter has no value, and has to be the only store"
     if not program.stages and not program.stores_elements:
         yield "it stores once for each row, and folds no row"
 

@@ -4,12 +4,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from dispatch.core.desc import Shape, TensorDesc, dense_strides
+from dispatch.core.dtypes import I32, I64
 from dispatch.impls.ir.expr import Expr, cast, const
 from dispatch.impls.ir.formulas import FORMULAS
 from dispatch.impls.ir.program import Program
 from dispatch.impls.lowering.epilogue import OpProgram, step_views
 from dispatch.impls.lowering.lowered import Launches, Lowered, Lowering, Packing, Signature, always, memoised
-from dispatch.impls.lowering.views import View, view_of
+from dispatch.impls.lowering.views import View, position_view, view_of
 
 
 def moved(program: OpProgram, value: Expr) -> Program:
@@ -36,7 +37,7 @@ def lower(lowered: Lowered) -> None:
 
 
 def reorder(lowered: Lowered) -> None:
-    views = step_views(lowered, 1) | {0: lowered.operand(0)}
+    views = step_views(lowered, 1) | {0: lowered.operand(0).broadcast(lowered.problem.result.ndim)}
     lowered.launch(copy_program(lowered.signature, 0), lowered.problem.result.shape, views)
 
 
@@ -86,4 +87,22 @@ def zero_pad_lanes(lowered: Lowered, index: int) -> None:
         zero(lowered, (*raw.shape[:axis], 1, desc.block - used, *raw.shape[axis + 2 :]), lanes, desc.dtype)
 
 
-LOWERINGS = {**dict.fromkeys(FORMULAS, Lowering(lower, always)), "reorder": Lowering(reorder, always)}
+@memoised
+def _arange_program(signature: Signature, dtype: np.dtype) -> Program:
+    program = OpProgram(signature)
+    program.lead_with_result()
+    position = cast(program.index("position", dtype), program.accumulator)
+    return program.finish(program.operand("start") + position * program.operand("step"))
+
+
+def arange(lowered: Lowered) -> None:
+    shape = lowered.problem.result.shape
+    program = _arange_program(lowered.signature, I32 if shape[0] < 2**31 else I64)
+    lowered.launch(program, shape, step_views(lowered, 0) | {"position": position_view(0, 1)})
+
+
+LOWERINGS = {
+    **dict.fromkeys(FORMULAS, Lowering(lower, always)),
+    **dict.fromkeys(("reorder", "broadcast_to", "full"), Lowering(reorder, always)),
+    "arange": Lowering(arange),
+}

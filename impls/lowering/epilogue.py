@@ -1,6 +1,6 @@
 """Elementwise steps as expressions, and the views of their operands. Every op ends in these: its post-ops."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from dispatch.core.dtypes import carrier, is_float
 from dispatch.core.op import OPS
@@ -11,6 +11,10 @@ from dispatch.impls.ir.program import Program
 from dispatch.impls.lowering.lowered import Lowered, Signature, Views, memoised
 
 
+def second(name: Hashable) -> Hashable:
+    return "second", name
+
+
 class OpProgram(Program):
     """A program whose slots are named for a problem's operands, by index, and "result"."""
 
@@ -19,9 +23,14 @@ class OpProgram(Program):
         self.signature = signature
         self.step = signature.steps[0]
         self.accumulator = self.step.accumulator
+        #: A program may give a second element of the result. Once this is set, slots get the names of `second`.
+        self.is_at_second = False
+
+    def _named(self, name: Hashable) -> Hashable:
+        return second(name) if self.is_at_second else name
 
     def raw(self, index: int) -> Expr:
-        return self.load(index, self.signature.dtypes[index])
+        return self.load(self._named(index), self.signature.dtypes[index])
 
     def given(self, name: str) -> Expr | None:
         """An operand of the op itself, if it was given, in the accumulator's type."""
@@ -46,7 +55,7 @@ class OpProgram(Program):
             if name not in hoisted and index not in step.writes
         }
         if parts:
-            first = self.load(("hoisted", place), dtype) if hoisted else parts.per_channel(raw, dtype)
+            first = self.load(self._named(("hoisted", place)), dtype) if hoisted else parts.per_channel(raw, dtype)
             return parts.per_element(raw, dtype, first)
         # A value so far is not rounded to a half type unless a step asks for just that.
         rounded = step.compute if step.exact and (not place or op.rounds) else dtype
@@ -65,9 +74,9 @@ class OpProgram(Program):
                 # An integer that becomes a half is rounded now, as through float32 it could round twice.
                 value = cast(cast(value, step.dtype), carrier(step.dtype))
             if (index := dict(step.args).get(STORE)) is not None:
-                self.store(index, cast(value, self.signature.dtypes[index]))
+                self.store(self._named(index), cast(value, self.signature.dtypes[index]))
             values.append(value)
-        self.store("result", cast(value, self.signature.dtypes[-1]))
+        self.store(self._named("result"), cast(value, self.signature.dtypes[-1]))
         return self
 
 

@@ -38,8 +38,15 @@ class Target(Protocol):
     @property
     def fp64(self) -> bool: ...
 
+    @property
+    def keeps_order(self) -> bool:
+        """Whether it can store the elements of a row one after the other."""
+
     def fuses(self, shape: Shape, reduced: Collection[int], lead: View, stores_elements: bool) -> bool:
         """Whether one launch should take whole rows of `lead`. If not, pieces of rows are folded, and then merged."""
+
+    def walks_whole(self, nest: Nest) -> bool:
+        """The same for a scan or a selection, to which pieces add much more work."""
 
     def piece_length(self, nest: Nest) -> int:
         """How many elements of a row go in one piece."""
@@ -57,6 +64,17 @@ class Launch(Struct, frozen=True, gc=False):
     @property
     def pieces(self) -> int:
         return -(-self.nest.length // self.piece)
+
+    @property
+    def k(self) -> int:
+        """For a selection: how many positions it keeps."""
+        return self.nest.offsets[self.program.names.index("k")]
+
+    @property
+    def offers(self) -> float:
+        """For a selection: how many keys of a piece in random order are among the best so far."""
+        kept = min(self.k, self.piece)
+        return kept * (1 + math.log(self.piece / kept))
 
     @property
     def footprint(self) -> int:
@@ -217,7 +235,8 @@ class Lowered(Launches):
 class Lowering(NamedTuple):
     """An op's way to launches."""
 
-    lower: Callable[[Lowered], None]
+    #: None for an op that has a skeleton of its own, which each back end plans.
+    lower: Callable[[Lowered], None] | None
     #: Whether launches can run on the problem's blocked tensors, the second argument, as they are. A partly filled last
     #: block gets a launch of its own, which cannot be when one row runs through all the blocks.
     takes_blocked: Callable[[Problem, Sequence[TensorDesc]], bool] = lambda problem, blocked: False
@@ -225,6 +244,8 @@ class Lowering(NamedTuple):
     has_rows: Callable[[Problem], bool] = lambda problem: False
     #: What in the problem needs float64 although its tensors have another type, if anything does.
     needs_fp64: Callable[[Problem], str | None] = lambda problem: None
+    #: Why no kernel can run the problem, if none can.
+    declines: Callable[[Problem], str | None] = lambda problem: None
 
 
 def always(*args: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Reshape, transpose, concatenate and take."""
+"""Reshape, transpose and concatenate."""
 
 from collections.abc import Sequence
 
@@ -6,15 +6,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from dispatch.core.desc import Shape, TensorDesc, contiguous, dense_strides, reshaped_strides
-from dispatch.core.dtypes import I64
 from dispatch.core.problem import Problem
-from dispatch.impls.ir.expr import cast, checked, select
-from dispatch.impls.ir.formulas import BAD_INDEX
 from dispatch.impls.ir.program import Program
-from dispatch.impls.lowering.elementwise import copy_program, moved, packed_in_order
-from dispatch.impls.lowering.epilogue import OpProgram, step_views
-from dispatch.impls.lowering.lowered import Lowered, Lowering, Signature, always, memoised
-from dispatch.impls.lowering.views import View, constant_view, view_of
+from dispatch.impls.lowering.elementwise import copy_program, packed_in_order
+from dispatch.impls.lowering.epilogue import step_views
+from dispatch.impls.lowering.lowered import Lowered, Lowering, always
+from dispatch.impls.lowering.views import View, view_of
 
 
 def _reshaped(view: View, shape: Shape, target: Shape) -> View | None:
@@ -37,6 +34,12 @@ def _through_logical_order(lowered: Lowered, shape: Shape) -> View:
     x = lowered.problem.operands[0]
     staging = packed_in_order(lowered, 0, x.dtype, tuple(range(x.ndim)))
     return replace(staging, strides=view_of(0, contiguous(shape, x.dtype)).strides)
+
+
+def flattened(lowered: Lowered) -> View:
+    """Operand 0 as a vector."""
+    x = lowered.descs[0]
+    return _reshaped(lowered.operand(0), x.shape, (x.size,)) or _through_logical_order(lowered, (x.size,))
 
 
 def reshape(lowered: Lowered) -> None:
@@ -82,37 +85,6 @@ def concatenate(lowered: Lowered) -> None:
         start += part.size if axis is None else part.shape[axis]
 
 
-@memoised
-def _take_program(signature: Signature) -> Program:
-    program = OpProgram(signature)
-    program.lead_with_result()
-    index, size = cast(program.raw(1), I64), program.index("size", I64)
-    index = select(index < 0, index + size, index)
-    valid = (index >= 0) & (index < size)
-    offset = checked(select(valid, index, 0), valid, BAD_INDEX) * program.index("stride", I64)
-    return moved(program, program.gather(0, signature.dtypes[0], offset))
-
-
-def take(lowered: Lowered) -> None:
-    (x, indices), shape = lowered.problem.operands[:2], lowered.problem.result.shape
-    axis, rank, source = lowered.attrs["axis"], len(shape), lowered.operand(0)
-    size = x.size if axis is None else x.shape[axis]
-    if axis is None:
-        axis, source = 0, _reshaped(source, x.shape, (size,)) or _through_logical_order(lowered, (size,))
-    others = replace(
-        source,
-        strides=source.strides[:axis] + (0,) * indices.ndim + source.strides[axis + 1 :],
-        axis=source.axis + (indices.ndim - 1) * (source.axis > axis),
-    )
-    views = {
-        0: others,
-        1: lowered.operand(1).placed(range(axis, axis + indices.ndim), rank),
-        "size": constant_view(size, rank),
-        "stride": constant_view(source.strides[axis], rank),
-    }
-    lowered.launch(_take_program(lowered.signature), shape, step_views(lowered, 1) | views)
-
-
 def _concatenates_blocked(problem: Problem, blocked: Sequence[TensorDesc]) -> bool:
     """Each part has to start on a block."""
     step, axis = problem.steps[0], problem.attrs["axis"]
@@ -123,14 +95,8 @@ def _concatenates_blocked(problem: Problem, blocked: Sequence[TensorDesc]) -> bo
     return not any(size % desc.block for size in sizes for desc in along)
 
 
-def _takes_from_blocked(problem: Problem, blocked: Sequence[TensorDesc]) -> bool:
-    x, axis = problem.operands[0], problem.attrs["axis"]
-    return axis is not None and not (x.blocking and x.channel_axis == axis)
-
-
 LOWERINGS = {
     "reshape": Lowering(reshape, always),
     "transpose": Lowering(transpose, always),
     "concatenate": Lowering(concatenate, _concatenates_blocked),
-    "take": Lowering(take, _takes_from_blocked),
 }

@@ -5,31 +5,59 @@ from functools import lru_cache
 
 from dispatch.core.dtypes import is_kernel_dtype
 from dispatch.core.problem import Problem
-from dispatch.impls.lowering import elementwise, movement, norms, products, reductions, windows
+from dispatch.impls.lowering import (
+    attention,
+    elementwise,
+    indexing,
+    movement,
+    norms,
+    order,
+    products,
+    reductions,
+    resizing,
+    rope,
+    windows,
+)
 from dispatch.impls.lowering.lowered import Lowered, Lowering, Signature, Target, signature
 
 LOWERINGS: dict[str, Lowering] = {
     name: lowering
-    for family in (elementwise, movement, reductions, norms, windows, products)
+    for family in (
+        attention,
+        elementwise,
+        indexing,
+        movement,
+        norms,
+        order,
+        products,
+        reductions,
+        resizing,
+        rope,
+        windows,
+    )
     for name, lowering in family.LOWERINGS.items()
 }
 
 
 def lower(problem: Problem, target: Target) -> Lowered:
     lowered = Lowered(problem, target)
-    if 0 not in problem.result.shape:
-        LOWERINGS[lowered.step.op].lower(lowered)
+    if 0 not in problem.result.shape and (own := LOWERINGS[lowered.step.op].lower):
+        own(lowered)
         for index in problem.outputs:
             if lowered.descs[index].blocking:
                 elementwise.zero_pad_lanes(lowered, index)
     return lowered
 
 
-def unsupported_dtype(problem: Problem, target: Target) -> str | None:
+def has_own_skeleton(problem: Problem) -> bool:
+    return LOWERINGS[problem.op].lower is None and 0 not in problem.result.shape
+
+
+def unsupported(problem: Problem, target: Target) -> str | None:
     for desc in problem.operands:
         if not is_kernel_dtype(desc.dtype) and not desc.scalar:
             return f"there is no kernel for operands of dtype {desc.dtype}"
-    return _unsupported_arithmetic(signature(problem, target.hoists))
+    return _unsupported_arithmetic(signature(problem, target.hoists)) or LOWERINGS[problem.op].declines(problem)
 
 
 @lru_cache(maxsize=1024)

@@ -6,10 +6,12 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
 from operator import attrgetter
 
+import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
 from dispatch.core.desc import Shape, TensorDesc
+from dispatch.core.dtypes import I32, I64
 from dispatch.core.schedule import NO_MEMORY
 
 
@@ -18,7 +20,7 @@ def _scattered(strides: Shape, axes: Shape, rank: int) -> Shape:
     """Most strides stay the same from one shape to the next."""
     placed = [0] * rank
     for axis, stride in zip(axes, strides, strict=True):
-        placed[axis] = stride
+        placed[axis] += stride
     return tuple(placed)
 
 
@@ -64,6 +66,10 @@ class View(Struct, frozen=True, gc=False):
     def starting_at(self, axis: int, position: int) -> "View":
         return replace(self, offset=self.offset + self.reach(axis, position))
 
+    def pinned(self, *axes: int) -> "View":
+        """Staying at the start of these axes, along which a program finds its own way."""
+        return replace(self, strides=tuple([0 if n in axes else stride for n, stride in enumerate(self.strides)]))
+
     def split(self, axis: int, inner: int) -> "View":
         """With a plain axis as two, of which the second has `inner` elements."""
         strides = (*self.strides[:axis], self.strides[axis] * inner, *self.strides[axis:])
@@ -85,6 +91,17 @@ def view_of(buffer: int, desc: TensorDesc) -> View:
 def constant_view(value: int, rank: int) -> View:
     """For an index slot: the way that a size reaches a kernel at run time."""
     return View(NO_MEMORY, value, (0,) * rank)
+
+
+def position_view(axis: int, rank: int, step: int = 1, start: int = 0) -> View:
+    """For an index slot: the position along an axis."""
+    return View(NO_MEMORY, start, _scattered((step,), (axis,), rank))
+
+
+def offset_dtype(desc: TensorDesc) -> np.dtype:
+    """The narrower type that holds every position and offset within a tensor."""
+    low, high = desc.extent
+    return I32 if max(high - low, desc.size) < 2**30 else I64
 
 
 class Axis(Struct, frozen=True, gc=False):

@@ -8,52 +8,63 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from functools import reduce
+from operator import and_
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
 from dispatch.core.desc import Shape, TensorDesc
-from dispatch.core.dtypes import I32
+from dispatch.core.dtypes import I32, I64
 from dispatch.core.problem import Problem
 from dispatch.impls.ir.expr import Expr, apply, cast, const, mad
 from dispatch.impls.ir.program import COMBINE, Program, Tap, identity
-from dispatch.impls.lowering import products
+from dispatch.impls.lowering import contractions, images, products
 from dispatch.impls.lowering.elementwise import packed_in_order
 from dispatch.impls.lowering.epilogue import OpProgram
+from dispatch.impls.lowering.images import Guards, Reach
 from dispatch.impls.lowering.lowered import Lowered, Lowering, Signature, Views, memoised
-from dispatch.impls.lowering.views import constant_view
+from dispatch.impls.lowering.views import View, constant_view, offset_dtype, position_view
 
 #: Beyond these, an unrolled window takes longer to compile, and its borders longer to plan, than they save.
 MAX_TAPS, MAX_PADDING = 25, 2
 
 
-def _finish_pool(program: OpProgram, value: Expr, count: Expr) -> Program:
-    return program.finish(value if program.step.op == "max_pool2d" else apply("div", value, cast(count, value.dtype)))
+def _kind(program: OpProgram) -> str:
+    return "max" if program.step.op.startswith("max") else "sum"
+
+
+def _mean(program: OpProgram, total: Expr, count: Expr) -> Program:
+    return program.finish(apply("div", total, cast(count, total.dtype)))
 
 
 @memoised
-def _guarded_program(signature: Signature, index_dtype: np.dtype) -> Program:
+def _guarded_program(signature: Signature, guards: Guards) -> Program:
     program = OpProgram(signature)
     program.stores_elements = False
-    kind, stage = "max" if program.step.op == "max_pool2d" else "sum", program.stage()
-    value = stage.fold(kind, products.windowed(program, index_dtype, identity(kind, program.accumulator)))
+    kind, stage = _kind(program), program.stage()
+    value = stage.fold(kind, guards.read(program, identity(kind, program.accumulator)))
     if kind == "max":
         return program.finish(value)
-    row, column, bottom, right = (program.index(name, index_dtype) for name in ("row", "column", "bottom", "right"))
-    return _finish_pool(program, value, stage.fold("sum", cast((row < bottom) & (column < right), value.dtype)))
+    if not guards.count:
+        return _mean(program, value, Expr("count", (), value.dtype))
+    if program.step.attr("count_include_pad"):
+        ends = [at < program.index(("end", n), at.dtype) for n, (at, _) in enumerate(guards.positions(program))]
+        counts = reduce(and_, ends)
+    else:
+        counts = guards.inside(program)
+    return _mean(program, value, stage.fold("sum", cast(counts, value.dtype)))
 
 
 @memoised
 def _unrolled_program(signature: Signature, taps: int, padding_taps: int) -> Program:
     program = OpProgram(signature)
     program.lead_with_result()
-    dtype, op = program.accumulator, program.step.op
+    dtype = program.accumulator
     values = [cast(program.load(Tap("image", n), signature.dtypes[0]), dtype) for n in range(taps)]
-    if op != "conv2d":
-        total = reduce(COMBINE["max" if op == "max_pool2d" else "sum"], values)
-        return (
-            program.finish(total) if op == "max_pool2d" else _finish_pool(program, total, program.index("count", I32))
-        )
+    if program.step.family == "pool":
+        total = reduce(COMBINE[_kind(program)], values)
+        return program.finish(total) if _kind(program) == "max" else _mean(program, total, program.index("count", I32))
     # The zeros of the padding are multiplied too, as an infinite weight has to make a NaN of them.
     values += [const(0, dtype)] * padding_taps
     weights = [program.load(Tap("weights", n), dtype) for n in range(len(values))]
@@ -63,78 +74,140 @@ def _unrolled_program(signature: Signature, taps: int, padding_taps: int) -> Pro
     return products.with_bias(program, total)
 
 
+class Stretch(NamedTuple):
+    """Outputs along one axis that see the same taps."""
+
+    first: int
+    outputs: int
+    #: The taps in the image, each with the pixel that it has for the first output.
+    taps: dict[int, int]
+    #: The number of those that do not lie beyond the padding.
+    padded_taps: int
+
+
 def _stretches(
-    size: int, outputs: int, window: int, stride: int, pad: int, dilation: int
-) -> Iterator[tuple[int, int, Shape, int]]:
-    """Outputs that see the same taps: the first, how many, the taps in the image, and the divisor of a mean."""
+    size: int, outputs: int, window: int, stride: int, sides: tuple[int, int], dilation: int
+) -> Iterator[Stretch]:
     start = 0
     while start < outputs:
-        places = [start * stride - pad + tap * dilation for tap in range(window)]
-        taps = tuple(tap for tap, place in enumerate(places) if 0 <= place < size)
+        places = [start * stride - sides[0] + tap * dilation for tap in range(window)]
+        taps = {tap: place for tap, place in enumerate(places) if 0 <= place < size}
         count = min((size - 1 - places[-1]) // stride + 1, outputs - start) if len(taps) == window else 1
-        yield start, count, taps, sum(place < size + pad for place in places)
+        yield Stretch(start, count, taps, sum(place < size + sides[1] for place in places))
         start += count
 
 
+def _starting_at(view: View, corner: Sequence[int]) -> int:
+    return view.offset + sum([stride * place for stride, place in zip(view.strides[2:], corner, strict=True)])
+
+
 def _unrolled(lowered: Lowered, window: Shape, dilation: Shape, weights: Views) -> None:
-    attrs, outputs = lowered.attrs, products.conv_outputs(lowered)
-    sizes, shape = (
-        products.in_nchw(lowered, desc.shape) for desc in (lowered.problem.operands[0], lowered.problem.result)
-    )
-    image = lowered.operand(0).placed(products.image_axes(lowered), 4)
-    stride, padding = attrs["stride"], attrs["padding"]
-    moving = replace(image, strides=(*image.strides[:2], *(image.strides[2 + n] * stride[n] for n in range(2))))
-    sides = [_stretches(sizes[2 + n], shape[2 + n], window[n], stride[n], padding[n], dilation[n]) for n in range(2)]
-    for (top, height, rows, tall), (left, width, columns, wide) in itertools.product(*sides):
-        views = {name: view.starting_at(2, top).starting_at(3, left) for name, view in outputs.items()}
-        views["count"] = constant_view(tall * wide, 4)
-        taps = list(itertools.product(rows, columns))
-        for n, (row, column) in enumerate(taps):
-            place = image.starting_at(2, top * stride[0] - padding[0] + row * dilation[0])
-            views[Tap("image", n)] = replace(
-                moving, offset=place.starting_at(3, left * stride[1] - padding[1] + column * dilation[1]).offset
-            )
+    attrs, outputs, stride = lowered.attrs, images.outputs(lowered), lowered.attrs["stride"]
+    sizes, shape = (images.in_nchw(lowered, desc.shape) for desc in (lowered.descs[0], lowered.problem.result))
+    image = images.view_in_nchw(lowered, lowered.operand(0))
+    strides = (*image.strides[:2], *[own * step for own, step in zip(image.strides[2:], stride, strict=True)])
+    axes = zip(sizes[2:], shape[2:], window, stride, images.sides(attrs["padding"]), dilation, strict=True)
+    for stretches in itertools.product(*itertools.starmap(_stretches, axes)):
+        corner, counts, inside, padded = zip(*stretches, strict=True)
+        views = {name: replace(view, offset=_starting_at(view, corner)) for name, view in outputs.items()}
+        taps = list(itertools.product(*inside))
+        views["count"] = constant_view(math.prod(padded) if attrs.get("count_include_pad") else len(taps), len(shape))
+        for n, pixel in enumerate(itertools.product(*[own.values() for own in inside])):
+            views[Tap("image", n)] = replace(image, offset=_starting_at(image, pixel), strides=strides)
         others = [tap for tap in weights if tap not in taps]
         views |= {Tap("weights", n): weights[tap] for n, tap in enumerate([*taps, *others] if weights else ())}
-        lowered.launch(_unrolled_program(lowered.signature, len(taps), len(others)), (*shape[:2], height, width), views)
+        lowered.launch(_unrolled_program(lowered.signature, len(taps), len(others)), (*shape[:2], *counts), views)
 
 
 def _unrolls(lowered: Lowered, window: Shape) -> bool:
-    return lowered.target.hoists and math.prod(window) <= MAX_TAPS and max(lowered.attrs["padding"]) <= MAX_PADDING
+    padding = max(map(max, images.sides(lowered.attrs["padding"])))
+    return lowered.target.hoists and math.prod(window) <= MAX_TAPS and padding <= MAX_PADDING
+
+
+def _windows(lowered: Lowered, window: Shape, stride: Shape, starts: Sequence[int]) -> tuple[Shape, list[Reach], Views]:
+    """The space of the result's axes and then the window's, where it reads, and the views over it."""
+    sizes, shape = (images.in_nchw(lowered, desc.shape) for desc in (lowered.descs[0], lowered.problem.result))
+    image, rank = images.view_in_nchw(lowered, lowered.operand(0)), len(shape) + len(window)
+    axes = enumerate(zip(sizes[2:], starts, stride, strict=True))
+    reaches = [Reach(size, start, (2 + n, len(shape) + n), (step, 1)) for n, (size, start, step) in axes]
+    views = {name: view.placed(range(len(shape)), rank) for name, view in images.outputs(lowered).items()}
+    planes = replace(image, strides=image.strides[:2]).placed((0, 1), rank)
+    return (*shape, *window), reaches, views | {0: images.through_windows(planes, image.strides[2:], reaches)}
 
 
 def pool(lowered: Lowered) -> None:
-    attrs = lowered.attrs
-    if _unrolls(lowered, attrs["kernel_size"]):
-        _unrolled(lowered, attrs["kernel_size"], (1, 1), {})
+    window, sides = lowered.attrs["kernel_size"], images.sides(lowered.attrs["padding"])
+    if _unrolls(lowered, window):
+        _unrolled(lowered, window, (1,) * len(window), {})
         return
-    image, padding = lowered.operand(0).placed(products.image_axes(lowered), 6), attrs["padding"]
-    views = products.window_views(lowered, image, (2, 3, 4, 5), attrs["stride"], padding, (1, 1), positions=True)
-    views |= {name: view.placed(range(4), 6) for name, view in products.conv_outputs(lowered).items()}
-    views["bottom"], views["right"] = (
-        constant_view(views[n].offset + pad, 6) for n, pad in zip(("height", "width"), padding, strict=True)
+    shape, reaches, views = _windows(lowered, window, lowered.attrs["stride"], [-low for low, _ in sides])
+    guards, positions = images.guard_views(guarded := images.guarded(reaches, shape), shape)
+    for n, reach in enumerate(guarded):
+        views["end", n] = constant_view(reach.size + sides[reaches.index(reach)][1], len(shape))
+    reduced = range(len(shape) - len(window), len(shape))
+    lowered.launch(_guarded_program(lowered.signature, guards), shape, views | positions, reduced)
+
+
+@memoised
+def _adaptive_program(signature: Signature, uneven: int, dtype: np.dtype) -> Program:
+    """Along `uneven` axes the windows differ in length, and where each starts has to be worked out."""
+    program = OpProgram(signature)
+    program.stores_elements = False
+    program.slot(0, signature.dtypes[0], "gather")
+    offset, inside, count = const(0, dtype), [], program.index("even taps", dtype)
+    for n in range(uneven):
+        scaled, size, outputs, stride, tap = (
+            program.index((name, n), dtype) for name in ("scaled", "size", "outputs", "stride", "tap")
+        )
+        start = apply("quot", scaled, outputs)
+        length = apply("quot", scaled + size + outputs - 1, outputs) - start
+        offset, count = offset + start * stride, count * length
+        inside.append(tap < length)
+    value = program.gather(0, signature.dtypes[0], offset, reduce(and_, inside) if inside else None)
+    return _mean(program, program.stage().fold("sum", cast(value, program.accumulator)), count)
+
+
+def adaptive_pool(lowered: Lowered) -> None:
+    x, counts = lowered.descs[0], lowered.attrs["output_size"]
+    axes = [*zip(images.in_nchw(lowered, x.shape)[2:], counts, strict=True)]
+    # The longest window. Windows start at multiples of gcd / count of a pixel.
+    window = tuple([-(-(size + count - math.gcd(size, count)) // count) for size, count in axes])
+    stride = tuple([0 if size % count else size // count for size, count in axes])
+    shape, reaches, views = _windows(lowered, window, stride, [0] * len(axes))
+    rank, uneven = len(shape), [n for n, step in enumerate(stride) if not step]
+    views["even taps"] = constant_view(math.prod(filter(None, stride)), rank)
+    for number, n in enumerate(uneven):
+        (size, count), (output, tap) = axes[n], reaches[n].axes
+        views["scaled", number] = position_view(output, rank, size)
+        views["tap", number] = position_view(tap, rank)
+        for name, value in (("size", size), ("outputs", count), ("stride", views[0].strides[tap])):
+            views[name, number] = constant_view(value, rank)
+    dtype = offset_dtype(x) if max([(size + 1) * (count + 1) for size, count in axes]) < 2**31 else I64
+    lowered.launch(
+        _adaptive_program(lowered.signature, len(uneven), dtype), shape, views, range(rank - len(axes), rank)
     )
-    shape = (*products.in_nchw(lowered, lowered.problem.result.shape), *attrs["kernel_size"])
-    lowered.launch(_guarded_program(lowered.signature, products.index_dtype(lowered)), shape, views, (4, 5))
 
 
 def conv(lowered: Lowered) -> None:
-    x, weight = lowered.problem.operands[:2]
-    channels, inputs, *window = weight.shape
-    if not (x.size and inputs == 1 and channels == lowered.attrs["groups"] and _unrolls(lowered, tuple(window))):
+    x, window = lowered.descs[0], lowered.descs[1].shape[2:]
+    is_plain = x.size and products.is_depthwise(lowered.problem) and not contractions.is_transposed(lowered)
+    if not (is_plain and _unrolls(lowered, window)):
         products.lower(lowered)
         return
-    by_tap = packed_in_order(lowered, 1, lowered.step.accumulator, (1, 2, 3, 0))
-    each = replace(by_tap, strides=(0, by_tap.strides[0], 0, 0))
-    weights: Views = {
-        (row, column): replace(each, offset=by_tap.starting_at(2, row).starting_at(3, column).offset)
-        for row, column in np.ndindex(*window)
-    }
-    _unrolled(lowered, tuple(window), lowered.attrs["dilation"], weights)
+    by_tap = packed_in_order(lowered, 1, lowered.step.accumulator, (*range(1, x.ndim), 0))
+    each = replace(by_tap, strides=by_tap.strides[:1]).placed((1,), x.ndim)
+    weights: Views = {tap: replace(each, offset=_starting_at(by_tap, tap)) for tap in np.ndindex(*window)}
+    _unrolled(lowered, window, lowered.attrs["dilation"], weights)
 
 
-def _pools_blocked(problem: Problem, blocked: Sequence[TensorDesc]) -> bool:
-    return all((desc.ndim, desc.channel_axis) == (4, problem.attrs["channel_axis"]) for desc in blocked)
+def keeps_channels(problem: Problem, blocked: Sequence[TensorDesc]) -> bool:
+    """Whether all that is blocked is so along the op's own channel axis."""
+    own = problem.result.ndim, problem.attrs["channel_axis"]
+    return all((desc.ndim, desc.channel_axis) == own for desc in blocked)
 
 
-LOWERINGS = {**dict.fromkeys(("max_pool2d", "avg_pool2d"), Lowering(pool, _pools_blocked)), "conv2d": Lowering(conv)}
+LOWERINGS = {
+    **{f"{kind}_pool{count}d": Lowering(pool, keeps_channels) for kind in ("max", "avg") for count in (1, 2, 3)},
+    "adaptive_avg_pool2d": Lowering(adaptive_pool, keeps_channels),
+    **dict.fromkeys(products.CONVOLUTIONS, Lowering(conv)),
+}

@@ -16,9 +16,11 @@ from dispatch.core.schedule import Check, Guard, Schedule, concatenated, keeping
 from dispatch.impls.lowering import checks, products, table
 from dispatch.impls.lowering.lowered import Lowered
 from dispatch.impls.numba import scheduling
-from dispatch.impls.numba.planning import arrange, matrix, winograd
+from dispatch.impls.numba.planning import arrange, attention, matrix, winograd
 from dispatch.impls.numba.planning.arrange import CPU, MOST_LANES, Arrangement
 from dispatch.impls.numba.planning.work import LaunchWork, threaded_terms, work_of
+
+_ATTENTION_PRODUCTS = {"attention products": 1 / MOST_LANES}
 
 
 class Planned(Struct, frozen=True):
@@ -46,7 +48,7 @@ def _divided(
             own = prepare(problem, *args)
             whole = memo[key] = _planned(own, own.lowered)
         tasks, work = divide(whole.own, threads)
-        divided = memo[key, threads] = Planned(tasks, whole.arrangements, [*whole.work, work])
+        divided = memo[key, threads] = Planned(tasks, whole.arrangements, [*whole.work, *work])
     return divided
 
 
@@ -97,7 +99,7 @@ class Threaded(BaseImplementation):
 
     def unsupported(self, problem: Problem) -> str | None:
         if (key := (self.algorithm, "reason")) not in problem.memo:
-            problem.memo[key] = table.unsupported_dtype(problem, CPU) or self.declines(problem)
+            problem.memo[key] = table.unsupported(problem, CPU) or self.declines(problem)
         return problem.memo[key]
 
     def declines(self, problem: Problem) -> str | None:
@@ -118,9 +120,13 @@ class Streaming(Threaded):
 
     def least_per_operation(self, op: str) -> Terms:
         """A fold loads two factors, multiplies and adds. An unrolled window has only a load and one instruction."""
-        return {"vector operations": (4 if op == "matmul" else 2) / MOST_LANES}
+        if op == "attention":
+            return _ATTENTION_PRODUCTS
+        return {"vector operations": (4 if op in products.MATRIX_PRODUCTS else 2) / MOST_LANES}
 
     def _planned(self, problem: Problem) -> Planned:
+        if table.has_own_skeleton(problem):
+            return _divided(problem, self.threads, attention.tasks_of, attention.with_features_in_lanes)
         if Streaming not in problem.memo:
             lowered = table.lower(problem, CPU)
             problem.memo[Streaming] = _planned(lowered, lowered)
@@ -131,13 +137,15 @@ class Streaming(Threaded):
 
     def schedule(self, problem: Problem) -> Schedule:
         planned = self._planned(problem)
+        if table.has_own_skeleton(problem):
+            return scheduling.attending(planned.own, planned.arrangements, self.threads)
         # A result that cannot stay in the cache would only push out what could, and be read before it is overwritten.
         streams = problem.result.nbytes > host.facts().l3_bytes / 2
         return scheduling.schedule_of(planned.own, self.threads, planned.arrangements, streams)
 
 
 class Tiled(Threaded):
-    ops = frozenset({"matmul", "conv2d"})
+    ops = frozenset({*products.MATRIX_PRODUCTS, *products.CONVOLUTIONS, "attention"})
     algorithm = priced_like = "tiled-"
     revision = 2
     least_per_call: ClassVar[Terms] = {"calls": 1, "launches": 1}
@@ -146,17 +154,21 @@ class Tiled(Threaded):
         return products.unsupported_by_tiles(problem)
 
     def least_per_operation(self, op: str) -> Terms:
-        return {"vector products": 1 / MOST_LANES}
+        return _ATTENTION_PRODUCTS if op == "attention" else {"vector products": 1 / MOST_LANES}
 
     def work(self, problem: Problem) -> Sequence[LaunchWork]:
         return self._tiling(problem).work
 
     def _tiling(self, problem: Problem) -> Planned:
-        return _divided(problem, self.threads, matrix.tiling, matrix.product_of)
+        if table.has_own_skeleton(problem):
+            return _divided(problem, self.threads, attention.tasks_of, attention.with_queries_in_lanes)
+        return _divided(problem, self.threads, matrix.tilings, matrix.products_of)
 
     def schedule(self, problem: Problem) -> Schedule:
         tiling = self._tiling(problem)
-        return scheduling.tiled(tiling.own, tiling.arrangements, self.threads)
+        if table.has_own_skeleton(problem):
+            return scheduling.attending(tiling.own, tiling.arrangements, self.threads)
+        return scheduling.tiled(tiling.own[0], tiling.own[1], tiling.arrangements, self.threads)
 
 
 class Winograd(Tiled):

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from dispatch.core.schedule import FLAG, Action, CpuLaunch, Once, Schedule
 from dispatch.impls.lowering.lowered import Launches, Packing
-from dispatch.impls.numba.planning import arrange, matrix, winograd
+from dispatch.impls.numba.planning import arrange, attention, matrix, winograd
 from dispatch.impls.numba.planning.arrange import Arrangement
 from dispatch.impls.numba.planning.matrix import Tiling
 from dispatch.impls.numba.planning.winograd import Patches
@@ -53,15 +53,20 @@ def schedule_of(
     return _with_steps(lowered, [program_launch(arranged, threads, streams) for arranged in arrangements], threads)
 
 
-def tiled(tiling: Tiling, before: Sequence[Arrangement], threads: int) -> Schedule:
+def _tile(tiling: Tiling, threads: int) -> CpuLaunch:
     product = tiling.product
-    finish = program_launch(product.epilogue.in_blocks(tiling.tall, tiling.wide, product.types.accumulator), threads)
+    blocks = product.epilogue.in_blocks(product.axes.line or tiling.tall, tiling.wide, product.types.accumulator)
+    finish = program_launch(blocks, threads)
     table, workspace = matrix.table(
         tiling, kernels.of_block(product.types, product.registers, product.sizes[3]), finish
     )
-    buffers = (*finish.buffers, product.views[0].buffer, product.b.buffer)
-    tile = CpuLaunch(buffers, kernels.named("tile", "run_tasks"), table, finish.tasks, finish.threads, workspace)
-    return _with_steps(product.lowered, [*[program_launch(arranged, threads) for arranged in before], tile], threads)
+    buffers, tasks = (*finish.buffers, product.views[0].buffer, product.b.buffer), tiling.tasks
+    return CpuLaunch(buffers, kernels.named("tile", "run_tasks"), table, tasks, min(threads, tasks), workspace)
+
+
+def tiled(lowered: Launches, tilings: Sequence[Tiling], before: Sequence[Arrangement], threads: int) -> Schedule:
+    steps = [program_launch(arranged, threads) for arranged in before]
+    return _with_steps(lowered, [*steps, *[_tile(tiling, threads) for tiling in tilings]], threads)
 
 
 def by_winograd(patches: Patches, before: Sequence[Arrangement], threads: int) -> Schedule:
@@ -81,3 +86,14 @@ def by_winograd(patches: Patches, before: Sequence[Arrangement], threads: int) -
         buffers, kernels.named("winograd_tasks", "run_tasks"), table, tasks, min(threads, tasks), workspace
     )
     return _with_steps(own.lowered, [*[program_launch(arranged, threads) for arranged in before], main], threads)
+
+
+def attending(plan: attention.Plan, after: Sequence[Arrangement], threads: int) -> Schedule:
+    finish = None
+    if plan.epilogue:
+        blocks = plan.epilogue.in_blocks(plan.tall, plan.lowered.problem.result.shape[-1], plan.kernel.accumulator)
+        finish = program_launch(blocks, threads)
+    table, workspace = attention.table(plan, finish)
+    buffers, tasks = (*(finish.buffers if finish else ()), *attention.buffers(plan)), plan.tasks
+    main = CpuLaunch(buffers, kernels.of_attention(plan.kernel), table, tasks, min(threads, tasks), workspace)
+    return _with_steps(plan.lowered, [main, *[program_launch(arranged, threads) for arranged in after]], threads)

@@ -196,6 +196,16 @@ class SlotTable(Table):
     lane_stride: int
 
 
+class SortState(Table):
+    """In the workspace of a kernel that selects by sorting. The counts of the digits follow, and then the entries."""
+
+    k: int
+    count: int
+    #: The addresses of the entries, each a key and a position, and of as much room for the next pass.
+    entries: int
+    spare: int
+
+
 # A product's table starts with a `BlockTable` and an `EpilogueTable`. A `ProductTable` or a `WinogradTable` follows.
 
 
@@ -258,6 +268,8 @@ class ProductTable(Table):
     tall: int
     wide: int
     width: int
+    #: The rows that the epilogue takes at a time, or 0 for all of a block.
+    line: int
     #: From a column to the next: in the packed B, and in a block.
     column_stride: int
     itemsize: int
@@ -340,6 +352,62 @@ class WantedLine(Table):
     """Pixels to prefetch."""
 
     start: int
+    length: int
+
+
+class AttentionTable(Table):
+    """A `HeadAxis` for each axis that numbers the heads follows, innermost first.
+
+    A launch's buffers are the slots of any epilogue, and then q, k, v, the mask, the scale, the length and the scratch.
+    """
+
+    #: In elements. A head has `rows` queries: `queries` for each of the query heads that it stands for.
+    rows: int
+    queries: int
+    keys: int
+    features: int
+    width: int
+    #: The rows of a task, and the tasks for the rows of a head and for its keys.
+    tall: int
+    blocks: int
+    pieces: int
+    #: The keys that are taken at a time.
+    step: int
+    head_rank: int
+    #: Each tensor's stride from row to row, and along its rows. For q and the mask, also from query head to query head.
+    q_head: int
+    q_row: int
+    q_along: int
+    k_row: int
+    k_along: int
+    v_row: int
+    v_along: int
+    mask_head: int
+    mask_row: int
+    mask_along: int
+    #: The offset into the table of the `EpilogueTable`, or 0. Without one, the offsets into the scratch memory.
+    epilogue: int
+    weighted_at: int
+    total_at: int
+    peak_at: int
+    #: From a row of the finished block to the next.
+    pitch: int
+    #: Offsets into the workspace: of the queries, the scores, the mask, the weighted sums, the finished block, and
+    #: copies of keys and values.
+    panel: int
+    scores: int
+    added: int
+    sums: int
+    block: int
+    copy: int
+
+
+class HeadAxis(Table):
+    size: int
+    q: int
+    k: int
+    v: int
+    mask: int
     length: int
 
 

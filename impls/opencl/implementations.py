@@ -14,7 +14,7 @@ from dispatch.core.problem import Problem
 from dispatch.core.schedule import Schedule
 from dispatch.impls.lowering import products, table
 from dispatch.impls.lowering.lowered import Lowered
-from dispatch.impls.opencl.planning import matrix
+from dispatch.impls.opencl.planning import attention, matrix
 from dispatch.impls.opencl.planning.arrange import ARGUMENT_BYTES, Arrangement, Gpu, arrange_all, other_argument_bytes
 from dispatch.impls.opencl.planning.work import summed_terms
 
@@ -43,7 +43,7 @@ class OnDevice(BaseImplementation):
 
     def _beyond_the_device(self, problem: Problem) -> str | None:
         descs, facts = problem.tensors, self.device_facts
-        if reason := table.unsupported_dtype(problem, self.target):
+        if reason := table.unsupported(problem, self.target):
             return reason
         if not facts.fp64:
             if F64 in (*(desc.dtype for desc in descs), *(step.compute for step in problem.steps)):
@@ -78,6 +78,12 @@ class OnDevice(BaseImplementation):
 
         device: Any = self.device
         target = self.target
+        # A rope has two slots for each tensor, and a pad three for each axis.
+        slots = max([len(own.variant.modes) for own in self._planned(problem, target)[1]], default=0)
+        if other_argument_bytes(slots) > ARGUMENT_BYTES:
+            raise Unimplemented(
+                str(problem), {self.name: "its tensors and sizes are more than a kernel's arguments can hold"}
+            )
         while True:
             try:
                 return launching.schedule_of(device, *self._planned(problem, target), target)
@@ -104,18 +110,23 @@ class Streaming(OnDevice):
     def floors(self, op: str) -> Sequence[Floor]:
         """With one launch, a split does what opencl:direct does. Each operation is a load, and an instruction on it."""
         each, splits = {"operations of the busiest unit": 2 / self.device_facts.units}, self.target.splits
+        each = {} if op == "attention" else each
         return [Floor("opencl", {"calls": 1}, each, splits), Floor("opencl", {"calls": 1, "launches": 2}, each)][
             : 1 + splits
         ]
 
     def unsupported(self, problem: Problem) -> str | None:
         if (self.is_wide or self.target.splits) and not table.LOWERINGS[problem.op].has_rows(problem):
-            return "it only differs from opencl:direct for reductions, norms and matrix products"
+            return "it only differs from opencl:direct for ops that work along rows"
+        if self.is_wide and problem.op == "attention":
+            return "attention has no use for larger work-groups"
         if self.is_wide and self.target.group <= 256:
             return f"{self.device_facts.name} has no work-groups above 256"
         return super().unsupported(problem)
 
     def plan(self, problem: Problem, target: Gpu) -> Planned:
+        if table.has_own_skeleton(problem):
+            return attention.planned(problem, target, 0)
         # The size of a group only matters to the lowering where it splits rows.
         if (lowered := problem.memo.get(key := (Lowered, target if target.splits else target.facts))) is None:
             lowered = problem.memo[key] = table.lower(problem, target)
@@ -123,12 +134,14 @@ class Streaming(OnDevice):
 
 
 class Tiled(OnDevice):
-    ops = frozenset({"matmul", "conv2d"})
     revision = 2
 
     def __init__(self, side: int, facts: DeviceFacts, device: Device | None) -> None:
         super().__init__(f"tile{side}", facts, device, Gpu(facts, 256, splits=False))
         self.side = side
+        self.ops = frozenset(
+            {*products.MATRIX_PRODUCTS, *products.CONVOLUTIONS, *["attention"] * (side in attention.TILES)}
+        )
 
     def floors(self, op: str) -> Sequence[Floor]:
         return [Floor(self.name, {"calls": 1, "launches": 1})]
@@ -138,16 +151,22 @@ class Tiled(OnDevice):
             return reason
         facts, types = self.device_facts, products.types_of(problem)
         tile = matrix.tile_shape(self.side, types.accumulator)
-        if tile.group > facts.max_group:
-            return f"it needs work-groups of {tile.group}, and {facts.name} allows {facts.max_group}"
         # Two buffers for each factor.
-        if (needed := 4 * tile.step * (tile.side + 4) * types.factor.itemsize) > facts.local_bytes:
+        group, needed = tile.group, 4 * tile.step * (tile.side + 4) * types.factor.itemsize
+        if table.has_own_skeleton(problem):
+            flash = attention.flash_of(problem, self.side, self.target)
+            group, needed = flash.down * flash.across, attention.local_bytes(flash, types.factor.itemsize)
+        if group > facts.max_group:
+            return f"it needs work-groups of {group}, and {facts.name} allows {facts.max_group}"
+        if needed > facts.local_bytes:
             return f"it needs {needed:,} bytes of local memory, and {facts.name} has {facts.local_bytes:,}"
         if tile.item > 4 and types.accumulator == F64:
             return "its sums would not fit the registers in float64"
         return None
 
     def plan(self, problem: Problem, target: Gpu) -> Planned:
+        if table.has_own_skeleton(problem):
+            return attention.planned(problem, target, self.side)
         if (product := problem.memo.get((Tiled, target))) is None:
-            product = problem.memo[Tiled, target] = matrix.product_of(problem, target)
+            product = problem.memo[Tiled, target] = matrix.products_of(problem, target)
         return matrix.tiled(product, matrix.tile_shape(self.side, product.lowered.step.accumulator), target)

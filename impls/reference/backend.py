@@ -11,10 +11,23 @@ from dispatch.core.implementation import BaseImplementation, Floor, Implementati
 from dispatch.core.op import OPS
 from dispatch.core.problem import Problem
 from dispatch.core.step import STORE, Step
-from dispatch.impls.reference import elementwise, linear, movement, norms, reductions
+from dispatch.impls.reference import (
+    elementwise,
+    movement,
+    norms,
+    order,
+    products,
+    reductions,
+    resizing,
+    transformers,
+    windows,
+)
 
-FUNCTIONS = elementwise.FUNCTIONS | norms.FUNCTIONS | reductions.FUNCTIONS | movement.FUNCTIONS | linear.FUNCTIONS
-
+FUNCTIONS = {
+    name: function
+    for family in (elementwise, movement, norms, order, products, reductions, resizing, transformers, windows)
+    for name, function in family.FUNCTIONS.items()
+}
 #: The families whose ops are about one call of NumPy.
 _PLAIN = ("elementwise", "movement")
 

@@ -9,7 +9,6 @@ from interpreter import Interpreter
 import dispatch as dp
 from dispatch.core.device import DeviceFacts
 from dispatch.core.dtypes import F16, F32, I32
-from dispatch.core.op import OPS
 from dispatch.eager import text
 from dispatch.impls.ir.expr import Expr, apply, cast
 from dispatch.impls.ir.program import Program
@@ -38,7 +37,7 @@ def helpers_on_the_reference():
         yield
 
 
-@pytest.mark.parametrize("op", sorted(name for name, op in OPS.items() if name == op.name))
+@pytest.mark.parametrize("op", sorted(Interpreter.ops))
 def test_the_samples(op, interpreters):
     for sample in samples.of(op):
         assert comparing.compare(text.parse(sample), interpreters) == {}, sample

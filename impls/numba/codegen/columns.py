@@ -26,6 +26,7 @@ class ColumnEmitter(Emitter):
         self.lanes = self.row_lanes = variant.lanes * (1 if masks or STRIDED in variant.modes else 2)
         self.transposed = [slot for slot, mode in enumerate(variant.modes) if mode in (TRANSPOSED, INTERLEAVED)]
         self._kept = [node for stage in program.stages for node in (*stage.first, *stage.folds)]
+        self._kept += program.scans
 
     def access(
         self, builder: ir.IRBuilder, slot: int, base: str, step: ir.Value | None, lanes: int, count: ir.Value

@@ -3,8 +3,8 @@
 Values pass from one body to another through the linker's variables.
 """
 
+import operator
 from collections.abc import Collection, Hashable, Sequence
-from dataclasses import replace
 
 import numpy as np
 from llvmlite import ir
@@ -13,12 +13,12 @@ from dispatch.core.dtypes import F32, F64
 from dispatch.core.table import WORD_BYTES, words
 from dispatch.impls.ir.expr import Expr, cast, walk
 from dispatch.impls.ir.program import COMBINE, Program, Stage, identity, is_fold
-from dispatch.impls.numba.codegen import memory
+from dispatch.impls.numba.codegen import indirect, memory
 from dispatch.impls.numba.codegen.hooks import WORD, counting
 from dispatch.impls.numba.codegen.linker import Linker
 from dispatch.impls.numba.codegen.memory import Access, advanced, read, write
-from dispatch.impls.numba.codegen.vectors import BIT, LANE, Evaluator, any_lane, element_type, in_step, shuffle, splat
-from dispatch.impls.numba.planning.arrange import DENSE, EACH_ELEMENT, EACH_ROW, EACH_RUN, Variant
+from dispatch.impls.numba.codegen.vectors import BIT, Evaluator, any_lane, element_type, in_step, shuffle, splat
+from dispatch.impls.numba.planning.arrange import DENSE, EACH_ELEMENT, EACH_ROW, EACH_RUN, FIXED, Variant
 from dispatch.impls.numba.tables import KernelTable, SlotTable
 
 KERNEL, SLOT = KernelTable.offsets(), SlotTable.offsets()
@@ -26,6 +26,10 @@ KERNEL, SLOT = KernelTable.offsets(), SlotTable.offsets()
 
 def _table_of(slot: int) -> int:
     return KernelTable.nbytes() + slot * SlotTable.nbytes()
+
+
+def _kind(fold: Expr) -> str:
+    return fold.value if is_fold(fold) else "sum"
 
 
 class Emitter:
@@ -47,13 +51,25 @@ class Emitter:
         self._changes: dict[Expr, int] = {}
         for node in program.nodes:
             own = variant.changes[node.value] if node.op in ("load", "index", "gather") else EACH_ROW
+            own = EACH_ELEMENT if node.op in ("scan", "scatter") else own
             self._changes[node] = max([own, *(self._changes[arg] for arg in node.args if not is_fold(node))])
         self._varying = {node for node, changes in self._changes.items() if changes == EACH_ELEMENT}
+        #: The nodes that may differ from lane to lane.
+        self._uneven: set[Expr] = set()
+        for node in program.nodes:
+            if not variant.columns:
+                own = node in self._varying or (variant.period > 1 and node.op != "const")
+            elif node.op in ("load", "index", "gather"):
+                own = variant.modes[node.value] != FIXED
+            else:
+                own = node.op in ("fold", "param", "sample", "scan")
+            if own or (variant.columns and not self._uneven.isdisjoint(node.args)):
+                self._uneven.add(node)
         self._stashed = {node for node in program.nodes if node.op == "keep" and variant.stashes}
 
     def total_dtype(self, fold: Expr) -> np.dtype:
         """Short float32 sums are added up in float64, so that a long one does not drift."""
-        return F64 if fold.value == "sum" and fold.dtype == F32 and not self.variant.brief else fold.dtype
+        return F64 if _kind(fold) == "sum" and fold.dtype == F32 and not self.variant.brief else fold.dtype
 
     def get(self, builder: ir.IRBuilder, *name: Hashable, kind: ir.Type = WORD) -> ir.Value:
         return builder.load(self.linker.variable(builder, name, kind))
@@ -76,6 +92,10 @@ class Emitter:
 
     def roots(self, stage: Stage | None) -> Sequence[Expr]:
         return self.program.stored if stage is None else stage.terms
+
+    def folds(self, stage: Stage | None) -> Sequence[Expr]:
+        """A scan keeps a total and partial sums, as a fold does."""
+        return self.program.scans if stage is None else stage.folds
 
     def begin(self, builder: ir.IRBuilder, table: ir.Value, pointers: ir.Value, workspace: ir.Value) -> None:
         self.put(builder, table, "table")
@@ -187,8 +207,7 @@ class Emitter:
             if node.op == "param":
                 return builder.load(self.row_value(builder, node, node.dtype), align=1)
             if node.op == "fold":
-                total = builder.load(self.row_value(builder, node, self.total_dtype(node)), align=1)
-                return evaluate.of(lambda value: cast(value, node.dtype), self.total_dtype(node), total)
+                return self._total(evaluate, node)
             if node.op == "count":
                 return splat(builder, builder.sitofp(self.get(builder, "count"), kind.element), width)
             if node.op == "sample":
@@ -206,7 +225,7 @@ class Emitter:
 
     def _addressed(self, evaluate: Evaluator, node: Expr, access: Access) -> ir.Value:
         """An index, which is an address itself, or a gather."""
-        builder, size = access.builder, node.dtype.itemsize
+        builder = access.builder
         if node.op == "index":
             kind, lanes = element_type(node.dtype), range(evaluate.lanes)
             start, stride, lane_stride = (
@@ -220,15 +239,18 @@ class Emitter:
                 groups = builder.select(builder.icmp_signed("<", groups, last), groups, last)
             places = memory.constant(kind, [lane % access.period for lane in lanes])
             return builder.add(start, builder.add(builder.mul(groups, stride), builder.mul(places, lane_stride)))
-        offsets = evaluate(node.args[0])
-        if node.args[0] not in self._varying and access.period == 1 and not self.variant.columns:
-            moved = advanced(builder, access.address, builder.extract_element(offsets, LANE(0)), size)
-            return replace(access, address=moved).load()
-        starts = access.lane_addresses(access.count is not None)
-        moves = [builder.extract_element(offsets, LANE(lane)) for lane in range(len(starts))]
-        return access.as_value(
-            access.from_scalars([advanced(builder, a, b, size) for a, b in zip(starts, moves, strict=True)])
-        )
+        offset, *valid = node.args
+        return indirect.gather(*self._displaced(evaluate, access, offset), evaluate(valid[0]) if valid else None)
+
+    def _displaced(self, evaluate: Evaluator, access: Access, offset: Expr) -> tuple[Access, ir.Value | None]:
+        """The access, moved by the addends of `offset` that all lanes share, and the sum of any others."""
+        if offset not in self._uneven:
+            return indirect.moved(access, evaluate(offset)), None
+        if offset.op == "add":
+            for shared, other in (offset.args, offset.args[::-1]):
+                if shared not in self._uneven and other in self._varying:
+                    return self._displaced(evaluate, indirect.moved(access, evaluate(shared)), other)
+        return access, evaluate(offset)
 
     def _invariants(self, stage: Stage | None, changes: int) -> list[Expr]:
         """The largest expressions of a pass that change no more often than `changes` says."""
@@ -261,11 +283,11 @@ class Emitter:
     def open_stage(self, builder: ir.IRBuilder, *, stage: Stage) -> None:
         self._assign(builder, stage.first, "run")
 
-    def reset_totals(self, builder: ir.IRBuilder, *, stage: Stage) -> None:
+    def reset_totals(self, builder: ir.IRBuilder, *, stage: Stage | None) -> None:
         evaluate = self.evaluator(builder, "row")
-        for fold in stage.folds:
+        for fold in self.folds(stage):
             dtype = self.total_dtype(fold)
-            builder.store(evaluate(identity(fold.value, dtype)), self.row_value(builder, fold, dtype), align=1)
+            builder.store(evaluate(identity(_kind(fold), dtype)), self.row_value(builder, fold, dtype), align=1)
 
     def try_again(self, builder: ir.IRBuilder, *, stage: Stage) -> ir.Value:
         """Whether any row needs another pass. The parameters of those that do not stay as they are."""
@@ -280,9 +302,37 @@ class Emitter:
 
     def clear(self, builder: ir.IRBuilder, *, stage: Stage | None) -> None:
         evaluate = self.evaluator(builder, "run", self.lanes)
-        for fold in stage.folds if stage else ():
+        for fold in self.folds(stage):
             for part in range(self.unroll):
-                self.put(builder, evaluate(identity(fold.value, fold.dtype)), "partial", fold, part)
+                self.put(builder, evaluate(identity(_kind(fold), fold.dtype)), "partial", fold, part)
+        for scan in self.program.scans:
+            self.put(builder, splat(builder, self._total(self.evaluator(builder, "run"), scan), self.lanes), "base")
+
+    def _total(self, evaluate: Evaluator, fold: Expr) -> ir.Value:
+        total = evaluate.builder.load(self.row_value(evaluate.builder, fold, self.total_dtype(fold)), align=1)
+        return evaluate.of(lambda value: cast(value, fold.dtype), self.total_dtype(fold), total)
+
+    def _scan(self, builder: ir.IRBuilder, evaluators: Sequence[Evaluator], scan: Expr) -> None:
+        """Give each evaluator the scan's value. Every lane of the first partial sum has the sum since the flush."""
+        lanes, period = self.lanes, self.row_lanes
+        for evaluate, sums in zip(evaluators, in_step(evaluators, scan.args[0]), strict=True):
+            zeros, reach = ir.Constant(sums.type, None), period
+            sums = sums if evaluate.live is None else builder.select(evaluate.live, sums, zeros)
+            while reach < lanes:
+                earlier = shuffle(builder, zeros, range(lanes - reach, 2 * lanes - reach), sums)
+                sums, reach = evaluate.of(operator.add, scan.dtype, sums, earlier), 2 * reach
+            partial = self.get(builder, "partial", scan, 0, kind=sums.type)
+            last = shuffle(builder, sums, [lanes - period + lane % period for lane in range(lanes)])
+            self.put(builder, evaluate.of(operator.add, scan.dtype, partial, last), "partial", scan, 0)
+            base = self.get(builder, "base", kind=sums.type)
+            evaluate.values[scan] = evaluate.of(lambda a, b, c: a + (b + c), scan.dtype, base, partial, sums)
+
+    def _scatter(self, evaluate: Evaluator, access: Access, node: Expr) -> None:
+        value, offset, valid = node.args
+        displaced, offsets = self._displaced(evaluate, access, offset)
+        if offsets is None and valid in self._uneven:
+            displaced, offsets = access, evaluate(offset)
+        indirect.scatter(displaced, evaluate(value), offsets, evaluate(valid))
 
     def elements(
         self, builder: ir.IRBuilder, steps: Sequence[ir.Value], count: ir.Value | None, stage: Stage | None
@@ -292,6 +342,13 @@ class Emitter:
         evaluators = [self.evaluator(builder, "run", lanes, step, count, stage) for step in steps]
         if count is not None:
             evaluators[0].live = memory.first_lanes(builder, count, lanes // period, period)
+        for scan in self.program.scans:
+            self._scan(builder, evaluators, scan)
+        if "scatter" in self.program.ops:
+            ((slot, node),) = self.program.stores
+            for step, evaluate in zip(steps, evaluators, strict=True):
+                self._scatter(evaluate, self.access(builder, slot, "run", step, lanes, count), node)
+            return
         results = [in_step(evaluators, root) for root in self.roots(stage)]
         if stage is None:
             for (slot, _), values in zip(self.program.stores, results, strict=True):
@@ -311,13 +368,15 @@ class Emitter:
 
     def flush(self, builder: ir.IRBuilder, *, stage: Stage | None) -> None:
         """Add the partial values to the totals."""
-        for fold in stage.folds if stage else ():
+        for fold in self.folds(stage):
 
-            def combined(a: ir.Value, b: ir.Value, dtype: np.dtype = fold.dtype, kind: str = fold.value) -> ir.Value:
+            def combined(a: ir.Value, b: ir.Value, dtype: np.dtype = fold.dtype, kind: str = _kind(fold)) -> ir.Value:
                 return self.evaluator(builder, "run", a.type.count).of(COMBINE[kind], dtype, a, b)
 
             kind = ir.VectorType(element_type(fold.dtype), self.lanes)
             parts = [self.get(builder, "partial", fold, part, kind=kind) for part in range(self.unroll)]
+            if stage is None:
+                parts = [shuffle(builder, parts[0], range(self.row_lanes))]
             while len(parts) > 1:
                 parts = [combined(a, b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
             value, dtype = parts[0], self.total_dtype(fold)

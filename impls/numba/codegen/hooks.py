@@ -71,8 +71,8 @@ def variable(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 
 
 @contextmanager
-def counting(builder: ir.IRBuilder, count: ir.Value) -> Iterator[ir.Value]:
-    """The block becomes the body of a loop over `range(count)`."""
+def counting(builder: ir.IRBuilder, count: ir.Value, step: int = 1) -> Iterator[ir.Value]:
+    """The block becomes the body of a loop over `range(0, count, step)`."""
     place = variable(builder, WORD(0))
     test, body, after = (builder.append_basic_block() for _ in range(3))
     builder.branch(test)
@@ -81,9 +81,13 @@ def counting(builder: ir.IRBuilder, count: ir.Value) -> Iterator[ir.Value]:
     builder.cbranch(builder.icmp_signed("<", index, count), body, after)
     builder.position_at_end(body)
     yield index
-    builder.store(builder.add(index, WORD(1), flags=["nsw"]), place)
+    builder.store(builder.add(index, WORD(step), flags=["nsw"]), place)
     builder.branch(test)
     builder.position_at_end(after)
+
+
+def least(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    return builder.select(builder.icmp_signed("<", a, b), a, b)
 
 
 def _word_at(builder: ir.IRBuilder, base: ir.Value, index: ir.Value) -> ir.Value:
@@ -99,6 +103,6 @@ entry = hook(lambda builder, base, index: builder.load(_word_at(builder, base, i
 poke = hook(lambda builder, base, index, value: builder.store(value, _word_at(builder, base, index)) and None)
 #: For numbers that are not negative. They spare the tests of signs that Python's division and `min` bring.
 quotient = hook(lambda builder, a, b: builder.udiv(a, b))
-lesser = hook(lambda builder, a, b: builder.select(builder.icmp_signed("<", a, b), a, b))
+lesser = hook(least)
 #: Call the C function at an address.
 call = hook(_call)

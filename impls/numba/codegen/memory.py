@@ -4,8 +4,8 @@ A vector holds `groups` steps along one axis. Where the innermost axis is short,
 elements, so that three channels or a block of four still fill a register.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from llvmlite import ir
@@ -14,7 +14,7 @@ from dispatch.core.dtypes import BOOL
 from dispatch.impls.numba.codegen.hooks import WORD, declared
 from dispatch.impls.numba.codegen.vectors import LANE, constant, element_type, join, mangled, shuffle, splat
 from dispatch.impls.numba.internals import features
-from dispatch.impls.numba.planning.arrange import CHUNKS, DENSE, FIXED, PLANES
+from dispatch.impls.numba.planning.arrange import CHUNKS, DENSE, FIXED, MIRRORED, PLANES
 
 #: Streaming stores need this alignment, which is also all that NumPy's own allocations have.
 STREAM_ALIGNMENT = 16
@@ -42,6 +42,30 @@ def first_lanes(builder: ir.IRBuilder, count: ir.Value, groups: int, period: int
     """The mask of the first `count` groups."""
     numbers = constant(LANE, [lane // period for lane in range(groups * period)])
     return builder.icmp_signed("<", numbers, splat(builder, builder.trunc(count, LANE), groups * period))
+
+
+def masked_load(builder: ir.IRBuilder, address: ir.Value, kind: ir.Type, mask: ir.Value) -> ir.Value:
+    """The other lanes are zero, and their memory need not exist."""
+    pointer, zeros = builder.inttoptr(address, kind.as_pointer()), ir.Constant(kind, None)
+    return declared(builder, f"llvm.masked.load.{mangled(kind)}.p0", kind, pointer, LANE(1), mask, zeros)
+
+
+def masked_store(builder: ir.IRBuilder, address: ir.Value, value: ir.Value, mask: ir.Value) -> None:
+    pointer = builder.inttoptr(address, value.type.as_pointer())
+    declared(builder, f"llvm.masked.store.{mangled(value.type)}.p0", ir.VoidType(), value, pointer, LANE(1), mask)
+
+
+def either(builder: ir.IRBuilder, condition: ir.Value, *ways: Callable[[], ir.Value]) -> ir.Value:
+    """The first way if the condition holds, as it mostly does, and else the second."""
+    incoming = []
+    with builder.if_else(condition, likely=True) as branches:
+        for way, branch in zip(ways, branches, strict=True):
+            with branch:
+                incoming.append((way(), builder.block))
+    merged = builder.phi(incoming[0][0].type)
+    for value, block in incoming:
+        merged.add_incoming(value, block)
+    return merged
 
 
 def transposed(builder: ir.IRBuilder, rows: list[ir.Value]) -> list[ir.Value]:
@@ -95,16 +119,11 @@ class Access:
             advanced(self.builder, start, lane, self.lane_stride) for start in starts for lane in range(self.period)
         ]
 
-    def _can_mask(self) -> bool:
+    def can_mask(self) -> bool:
         return self.mode == DENSE and ("avx512bw" if self.dtype.itemsize < 4 else "avx") in features()
 
-    def _masked(self, verb: str, result: ir.Type, before: list[ir.Value], after: list[ir.Value]) -> ir.Value:
-        builder = self.builder
-        pointer = builder.inttoptr(self.address, self.kind.as_pointer())
-        mask = first_lanes(builder, self.count, self.groups, self.period)
-        return declared(
-            builder, f"llvm.masked.{verb}.{mangled(self.kind)}.p0", result, *before, pointer, LANE(1), mask, *after
-        )
+    def _mask(self) -> ir.Value:
+        return first_lanes(self.builder, self.count, self.groups, self.period)
 
     def from_scalars(self, addresses: list[ir.Value]) -> ir.Value:
         value = ir.Constant(self._vector(len(addresses)), ir.Undefined)
@@ -114,8 +133,12 @@ class Access:
 
     def _load(self, partial: bool) -> ir.Value:
         builder, groups, period = self.builder, self.groups, self.period
-        if partial and self._can_mask():
-            return self._masked("load", self.kind, [], [ir.Constant(self.kind, None)])
+        if partial and self.can_mask():
+            return masked_load(builder, self.address, self.kind, self._mask())
+        if self.mode == MIRRORED:
+            start = advanced(builder, self.address, 1 - period, self.dtype.itemsize)
+            forwards = replace(self, mode=DENSE, address=start, lane_stride=WORD(self.dtype.itemsize))._load(partial)
+            return shuffle(builder, forwards, [n + period - 1 - 2 * (n % period) for n in range(groups * period)])
         if self.mode == CHUNKS:
             return join(
                 builder, [read(builder, self._group_address(g, partial), self._vector(period)) for g in range(groups)]
@@ -141,20 +164,12 @@ class Access:
             return self.as_value(splat(builder, self.from_scalars(lanes), self.kind.count))
         if self.count is None or self.short:
             return self.as_value(self._load(self.count is not None))
-        incoming = []
-        with builder.if_else(self._is_whole(), likely=True) as branches:
-            for partial, branch in enumerate(branches):
-                with branch:
-                    incoming.append((self._load(bool(partial)), builder.block))
-        merged = builder.phi(self.kind)
-        for value, block in incoming:
-            merged.add_incoming(value, block)
-        return self.as_value(merged)
+        return self.as_value(either(builder, self._is_whole(), lambda: self._load(False), lambda: self._load(True)))
 
     def _store(self, value: ir.Value, partial: bool) -> None:
         builder, groups, period = self.builder, self.groups, self.period
-        if partial and self._can_mask():
-            self._masked("store", ir.VoidType(), [value], [])
+        if partial and self.can_mask():
+            masked_store(builder, self.address, value, self._mask())
         elif self.mode == DENSE and not partial:
             write(builder, self.address, value)
         elif self.mode == PLANES and not partial:

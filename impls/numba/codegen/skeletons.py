@@ -12,6 +12,7 @@ from dispatch.impls.numba.codegen.columns import ColumnEmitter
 from dispatch.impls.numba.codegen.emitter import Emitter
 from dispatch.impls.numba.codegen.hooks import WORD, Emit
 from dispatch.impls.numba.codegen.rows import RowEmitter
+from dispatch.impls.numba.codegen.selecting import Inserting, Sorting
 from dispatch.impls.numba.planning.arrange import EACH_ROW, MAX_TRANSPOSED, SQUARE, TRANSPOSED, Variant
 
 
@@ -45,6 +46,9 @@ def _passes(emitter: Emitter, walk: Callable[[Stage | None], Emit], for_each_row
         )
         for stage in program.stages
     ]
+    if program.scans:
+        reset = for_each_row(partial(emitter.reset_totals, stage=None))
+        stages.append(lambda builder, rows, *unused: reset(builder, rows))
     if program.stores_elements:
         return _in_turn([*stages, walk(None)])
     store = for_each_row(emitter.store_row)
@@ -55,7 +59,7 @@ def _row_task(emitter: RowEmitter) -> Emit:
     nest, variant = emitter.linker.nest, emitter.variant
 
     def walk(stage: Stage | None) -> Emit:
-        sums = stage is not None and any(fold.value == "sum" for fold in stage.folds)
+        sums = any(fold.value == "sum" for fold in stage.folds) if stage else bool(emitter.program.scans)
         return nest(
             nests.along_row,
             vector=_constant(emitter.lanes // emitter.row_lanes),
@@ -120,13 +124,19 @@ def _column_task(emitter: ColumnEmitter) -> Emit:
     return task
 
 
+def _row_emitter(program: Program, variant: Variant) -> RowEmitter:
+    if not program.selects:
+        return RowEmitter(program, variant)
+    return (Inserting if variant.places else Sorting)(program, variant)
+
+
 def kernel(program: Program, variant: Variant) -> Any:
     """The kernel's LLVM module."""
     emitter: Emitter
     if variant.columns:
         task = _column_task(emitter := ColumnEmitter(program, variant))
     else:
-        task = _row_task(emitter := RowEmitter(program, variant))
+        task = _row_task(emitter := _row_emitter(program, variant))
     return emitter.linker.module(
         nests.tasks,
         begin=emitter.begin,

@@ -202,25 +202,25 @@ def fill_block(
 
 
 @inline
-def prepare_epilogue(address: int, pointers: int, workspace: int) -> int:
+def prepare_epilogue(epilogue: int, pointers: int, workspace: int) -> int:
     """Each thread needs its own copy of the epilogue's pointers. Gives the address of the pointers after those."""
-    slots = epilogue_table(address + EPILOGUE_AT).slots
+    slots = epilogue_table(epilogue).slots
     for slot in range(slots):
         poke(workspace + STATE_BYTES, slot, entry(pointers, slot))
     return pointers + WORD_BYTES * slots
 
 
 @inline
-def run_epilogue(address: int, workspace: int, product: int, task: int) -> None:
+def run_epilogue(address: int, at: int, workspace: int, product: int, task: int) -> None:
     """The map sees a whole product at the address `product`, of which only this task's part exists."""
-    epilogue, pointers = epilogue_table(address + EPILOGUE_AT), workspace + STATE_BYTES
+    epilogue, pointers = epilogue_table(address + at), workspace + STATE_BYTES
     poke(pointers, epilogue.product_slot, product)
     call(epilogue.kernel, address + epilogue.table, pointers, workspace + epilogue.workspace, task, task + 1)
 
 
 def run_tasks(address: int, pointers: int, workspace: int, first: int, last: int) -> int:
     table, tile = product_table(address + PRODUCT_AT), block_table(address)
-    factors = prepare_epilogue(address, pointers, workspace)
+    factors = prepare_epilogue(address + EPILOGUE_AT, pointers, workspace)
     starts, block = workspace + table.starts, workspace + table.block
     for task in range(first, last):
         batch = digit(task, table.batch_step, table.batches)
@@ -237,9 +237,14 @@ def run_tasks(address: int, pointers: int, workspace: int, first: int, last: int
         panels = quotient(lesser(table.wide, table.columns - column) + table.width - 1, table.width)
         result = entry(pointers, 0) + row * tile.result_stride + column_block * tile.result_bytes
         fill_block(address, workspace, starts, b, block, result, rows, panels)
+        if table.line:
+            for n in range(0, rows, table.line):
+                own = quotient(batch * table.rows + row + n, table.line) * table.column_blocks + column_block
+                run_epilogue(address, EPILOGUE_AT, workspace, block + n * tile.pitch - column * table.itemsize, own)
+            continue
         if epilogue_table(address + EPILOGUE_AT).transposed:
             own = (batch * table.column_blocks + column_block) * table.row_blocks + row_block
         else:
             own = (batch * table.row_blocks + row_block) * table.column_blocks + column_block
-        run_epilogue(address, workspace, block - row * tile.pitch - column * table.itemsize, own)
+        run_epilogue(address, EPILOGUE_AT, workspace, block - row * tile.pitch - column * table.itemsize, own)
     return 0

@@ -175,13 +175,13 @@ def finish_strips(address: int, workspace: int, first: int, end: int, group: int
         within = group * in_line + number if transposed else number * table.groups + group
         for row in range(lesser(table.side, table.height - top)):
             task = (image * table.height + top + row) * in_line * table.groups + within
-            run_epilogue(address, workspace, lines + row * table.line_step - before, task)
+            run_epilogue(address, EPILOGUE_AT, workspace, lines + row * table.line_step - before, task)
     return not_finite
 
 
 def run_tasks(address: int, pointers: int, workspace: int, first: int, last: int) -> int:
     table, tile = winograd_table(address + PRODUCT_AT), block_table(address)
-    others = prepare_epilogue(address, pointers, workspace)
+    others = prepare_epilogue(address + EPILOGUE_AT, pointers, workspace)
     images, weights, flag = (
         entry(others, 0) + table.image_offset,
         entry(others, 1) + table.weights_offset,

@@ -9,14 +9,15 @@ from collections.abc import Collection
 from functools import cache, lru_cache
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dispatch.core import host
 from dispatch.core.desc import Shape
-from dispatch.core.table import words
+from dispatch.core.table import WORD_BYTES, words
 from dispatch.impls.ir.program import Program
 from dispatch.impls.lowering.lowered import Launch
 from dispatch.impls.lowering.views import Axis, Nest, View, nests, volume
-from dispatch.impls.numba.tables import KernelTable, SlotTable
+from dispatch.impls.numba.tables import KernelTable, SlotTable, SortState
 
 # How a tensor lies along the lanes of a vector.
 DENSE = "dense"
@@ -25,6 +26,7 @@ PLANES = "planes"  # each lane of a group is contiguous by itself
 CHUNKS = "chunks"  # each group is contiguous by itself
 TRANSPOSED = "transposed"  # contiguous across the lanes, so that tiles are transposed in registers
 INTERLEAVED = "interleaved"  # the same, for short rows with nothing between them
+MIRRORED = "mirrored"  # dense, but with each group backwards
 STRIDED = "strided"
 
 # How often a tensor's element changes. What changes seldom is computed outside the inner loops.
@@ -53,6 +55,10 @@ SQUARE = 8
 #: The longest row that is transposed for a fold, and the room for a tile of such rows with its lines padded.
 MAX_TRANSPOSED, TILE_PADDING = 64, 16
 TILE_BYTES = 8 * (TASK // 2 + MAX_TRANSPOSED * TILE_PADDING)
+#: The largest k for which a selection inserts into vectors. Beyond it, sorting is faster.
+MOST_PLACES = 128
+#: The room for the keys and positions of one trip of a selection, and the values of a digit when it sorts.
+OFFERS_BYTES, DIGITS = 1024, 256
 
 
 @cache
@@ -85,6 +91,8 @@ class Variant(Struct, frozen=True, gc=False):
     brief: bool = False
     #: The length of transposed runs, if it is under `SQUARE`.
     short_run: int = 0
+    #: For a selection that inserts, the entries that it keeps.
+    places: int = 0
 
 
 class Arrangement(Struct, frozen=True, gc=False):
@@ -106,7 +114,7 @@ class Arrangement(Struct, frozen=True, gc=False):
 class _Cpu:
     """The lowering's target."""
 
-    hoists = fp64 = True
+    hoists = fp64 = keeps_order = True
 
     def fuses(self, shape: Shape, reduced: Collection[int], lead: View, stores_elements: bool) -> bool:
         if math.prod(shape) <= 8 * TASK:
@@ -125,6 +133,9 @@ class _Cpu:
         elif len(nest.reduced) > 1 and nest.reduced[-1].size < 128 and _is_interleaved(nest):
             return False
         return length <= 4 * TASK or rows >= 32 or (stores_elements and rows >= 4 and length <= MAX_STASH)
+
+    def walks_whole(self, nest: Nest) -> bool:
+        return nest.rows * nest.length <= 1 << 20 or nest.rows >= (MAX_COLUMNS if nest.across_rows else 4)
 
     def piece_length(self, nest: Nest) -> int:
         if not nest.across_rows:
@@ -153,6 +164,8 @@ def _mode(stride: int, lane_stride: int, period: int) -> str:
         return DENSE if stride == 1 else STRIDED
     if lane_stride == 1:
         return DENSE if stride == period else CHUNKS
+    if (stride, lane_stride) == (period, -1):
+        return MIRRORED
     return PLANES if stride == 1 else STRIDED
 
 
@@ -162,7 +175,8 @@ def _map_axes(launch: Launch, unit: Axis) -> tuple[list[Axis], Axis, Axis, bool]
     run = axes.pop() if axes else unit
     if not axes or launch.nest.rows < SMALL:
         return axes, run, unit, False
-    if run.size in PERIODS and axes[-1].size >= 4:
+    # A run by itself is gathered as one vector, and with others element by element.
+    if run.size in PERIODS and axes[-1].size >= 4 and (run.size < 8 or "gather" not in launch.program.ops):
         return axes[:-1], axes[-1], run, False
     if found := launch.transposed_load():
         axis = axes.pop(found[1])
@@ -197,15 +211,13 @@ def _along_rows(launch: Launch, kept: list[Axis], runs: list[Axis], run: Axis, s
     lanes, changes, modes = lanes_of(program), _changes(run, runs), _modes(run.strides, short.strides, period)
     if run.size == 1:
         # One element is at any stride, so this need not be a kernel of its own.
-        modes, changes = (DENSE,) * len(modes), (EACH_ELEMENT,) * len(modes) if not program.stages else changes
+        modes, changes = (DENSE,) * len(modes), (EACH_ELEMENT,) * len(modes) if not program.has_rows else changes
     elements = piece * period
     stashes = "keep" in program.ops and elements <= MAX_STASH
     workspace = 8 * (elements + 16 * math.lcm(lanes, period)) if stashes else 0
     block = TASK // elements or 1
     tasks = volume(kept) * -(-rows.size // block) * -(-volume(runs) * run.size // piece)
-    variant = Variant(
-        False, lanes, period, modes, changes, stashes, not runs, bool(program.stages) and elements <= BRIEF
-    )
+    variant = Variant(False, lanes, period, modes, changes, stashes, not runs, program.has_rows and elements <= BRIEF)
     return Arrangement(launch, variant, kept, rows, runs, run, short, piece, block, tasks, workspace)
 
 
@@ -217,7 +229,7 @@ def _down_columns(launch: Launch, kept: list[Axis], runs: list[Axis], run: Axis)
             if mode == STRIDED and run.strides[slot] == 1 and program.slots[slot].use in ("load", "store"):
                 modes[slot] = INTERLEAVED if rows.strides[slot] == run.size < SQUARE else TRANSPOSED
     transposed = modes.count(TRANSPOSED) + modes.count(INTERLEAVED)
-    wanted = CACHED // piece if program.stores_elements or len(program.stages) > 1 else MAX_COLUMNS
+    wanted = CACHED // piece if len(program.stages) + program.stores_elements > 1 else MAX_COLUMNS
     wanted = (
         TASK // (2 * piece)
         if transposed
@@ -227,6 +239,7 @@ def _down_columns(launch: Launch, kept: list[Axis], runs: list[Axis], run: Axis)
     stash = piece * -(-block // 32) * 32
     stashes = "keep" in program.ops and stash <= MAX_STASH
     workspace = 8 * MAX_COLUMNS * sum([len(stage.folds) + len(stage.first) for stage in program.stages])
+    workspace += 8 * MAX_COLUMNS * len(program.scans)
     workspace += transposed * TILE_BYTES + 8 * stash * stashes
     short_run = run.size if transposed and run.size < SQUARE else 0
     variant = Variant(
@@ -244,13 +257,22 @@ def _down_columns(launch: Launch, kept: list[Axis], runs: list[Axis], run: Axis)
     return Arrangement(launch, variant, kept, rows, runs, run, _unit(launch), piece, block, tasks, workspace)
 
 
+def _selecting(arranged: Arrangement) -> Arrangement:
+    if (k := arranged.launch.k) <= MOST_PLACES:
+        variant = replace(arranged.variant, places=max(1 << (k - 1).bit_length(), MOST_LANES), brief=False)
+        return replace(arranged, variant=variant, workspace_bytes=OFFERS_BYTES)
+    # Twice the entries, of two words each, that may be there after a trip.
+    entries = 2 * (2 * WORD_BYTES * min(2 * k, arranged.piece) + OFFERS_BYTES)
+    return replace(arranged, workspace_bytes=OFFERS_BYTES + SortState.nbytes() + WORD_BYTES * DIGITS + entries)
+
+
 def _unit(launch: Launch) -> Axis:
     return Axis(1, (0,) * len(launch.buffers))
 
 
 def arrange(launch: Launch) -> Arrangement:
     program, nest, unit = launch.program, launch.nest, _unit(launch)
-    if not program.stages:
+    if not program.has_rows:
         kept, run, short, transposed = _map_axes(launch, unit)
         if transposed:
             return in_blocks(
@@ -259,6 +281,8 @@ def arrange(launch: Launch) -> Arrangement:
         return _along_rows(launch, kept, [], run, short, _even(run.size, TASK // short.size))
     kept, runs = list(nest.kept), list(nest.reduced)
     run = runs.pop() if runs else unit
+    if program.selects:
+        return _selecting(_along_rows(launch, kept, runs, run, unit, launch.piece))
     if kept and nest.rows * nest.length >= SMALL:
         if nest.across_rows:
             if kept[-1].size in PERIODS and run.size >= lanes_of(program):

@@ -14,9 +14,10 @@ from dispatch.core.desc import Shape
 from dispatch.core.schedule import NO_MEMORY
 from dispatch.core.table import WORD_BYTES
 from dispatch.impls.ir.program import Program
+from dispatch.impls.lowering.contractions import Contraction
 from dispatch.impls.lowering.lowered import Launch, Views
-from dispatch.impls.lowering.products import TERMS_PER_ACCUMULATOR, Contraction, Types, sides_of
-from dispatch.impls.lowering.views import Axis, Nest, constant_view, merged, nests
+from dispatch.impls.lowering.products import TERMS_PER_ACCUMULATOR, Types, sides_of
+from dispatch.impls.lowering.views import Axis, Nest, constant_view, merged, nests, volume
 from dispatch.impls.numba.planning import arrange
 from dispatch.impls.numba.planning.arrange import TRANSPOSE_COLUMNS, Arrangement
 from dispatch.impls.numba.tables import BlockTable, EpilogueTable, TileState
@@ -26,6 +27,8 @@ STRETCH_BYTES = 2048
 #: The terms that a block adds up before it is carried into totals that keep their rounding error. With the steps of
 #: `products.TERMS_PER_ACCUMULATOR`, that is 160 roundings of 2**-24 at most, so a sum of any length stays within 1e-5.
 TERMS_IN_BLOCK = 4096
+#: Up to this many rows are too few to pay for reading B, so that a block takes several such lines.
+SHORT_LINE = 64
 
 
 class Registers(NamedTuple):
@@ -40,12 +43,16 @@ class Registers(NamedTuple):
         return self.vectors * self.lanes
 
 
+def has_many_registers() -> bool:
+    """32 vectors, and not 16."""
+    return arrange.vector_bytes() == 64 or platform.machine() in ("aarch64", "arm64")
+
+
 @lru_cache(maxsize=1024)
 def registers_for(columns: int, dtype: np.dtype) -> Registers:
     """The tile that wastes least on this many columns. Each leaves registers for one step of A and B."""
     lanes = arrange.vector_bytes() // dtype.itemsize
-    many = arrange.vector_bytes() == 64 or platform.machine() in ("aarch64", "arm64")
-    shapes = [(6, 4), (8, 3), (8, 2), (8, 1)] if many else [(6, 2), (4, 3), (8, 1)]
+    shapes = [(6, 4), (8, 3), (8, 2), (8, 1)] if has_many_registers() else [(6, 2), (4, 3), (8, 1)]
 
     def cycles(shape: tuple[int, int]) -> float:
         """For one row. A processor does two loads and two multiply-adds in a cycle."""
@@ -63,6 +70,9 @@ class Axes(NamedTuple):
     rows: list[Axis]
     columns: Axis
     inner: list[Axis]
+    #: If the epilogue takes the rows in lines: how many of their axes number the lines, and the rows of one.
+    line_axes: int
+    line: int
 
 
 def sorted_axes(space: Contraction, epilogue: Program) -> Axes:
@@ -72,11 +82,15 @@ def sorted_axes(space: Contraction, epilogue: Program) -> Axes:
     unit = Axis(1, (0,) * len(nest.offsets))
     rows, columns, _, inner = sides_of(nest, len(slots))
     # To the epilogue the rows have to be one axis, as the columns have to the panels. The others join the batch.
-    while len(rows) > 1 and len(merged([Axis(axis.size, axis.strides[:-2]) for axis in rows])) > 1:
-        rows.pop(0)
-    taken = [*map(id, rows + columns[-1:])]
+    outer = 0
+    while len(rows) > outer + 1 and len(merged([Axis(axis.size, axis.strides[:-2]) for axis in rows[outer:]])) > 1:
+        outer += 1
+    if not outer or (line := volume(rows[outer:])) > SHORT_LINE:
+        rows, outer, line = rows[outer:], 0, 0
+    across = max(reversed(columns), key=lambda axis: min(axis.size, 64), default=unit)
+    taken = [*map(id, (*rows, across))]
     batch = [axis for axis in nest.kept if id(axis) not in taken]
-    return Axes(nest.offsets, batch or [unit], rows or [unit], columns[-1] if columns else unit, inner or [unit])
+    return Axes(nest.offsets, batch or [unit], rows or [unit], across, inner or [unit], outer, line)
 
 
 def even_parts(total: int, most: int, multiple: int) -> int:
@@ -95,16 +109,16 @@ def _widths(columns: int, inner: int, size: int, registers: Registers) -> list[t
     return [(wide, -(-columns // wide), min(area // wide, TRANSPOSE_COLUMNS - registers.rows)) for wide in widths]
 
 
-def blocks_of(sizes: Shape, size: int, registers: Registers) -> list[tuple[int, int, int, int]]:
+def blocks_of(sizes: Shape, size: int, registers: Registers, line: int) -> list[tuple[int, int, int, int]]:
     """For (batches, rows, columns, inner): the tasks, cost, height and width of each block that a task may have.
 
     Each block reads its edges of A and B anew, so a small one costs more than its area.
     """
     batches, rows, columns, inner = sizes
     return [
-        (batches * -(-rows // tall) * across, tall * wide + 6 * tall + 8 * wide, tall, wide)
+        (batches * -(-rows // tall) * across, (tall + -tall % registers.rows) * wide + 6 * tall + 8 * wide, tall, wide)
         for wide, across, most in _widths(columns, inner, size, registers)
-        for tall in {even_parts(rows, most >> shift, registers.rows) for shift in range(4)}
+        for tall in {even_parts(rows, most >> shift, line or registers.rows) for shift in range(4)}
     ]
 
 

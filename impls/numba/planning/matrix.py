@@ -12,7 +12,8 @@ from dispatch.core.desc import Shape, TensorDesc, dense_strides
 from dispatch.core.problem import Problem
 from dispatch.core.schedule import CpuLaunch
 from dispatch.core.table import WORD_BYTES, words
-from dispatch.impls.lowering import elementwise, products
+from dispatch.impls.lowering import contractions, elementwise, images, products
+from dispatch.impls.lowering.contractions import Contraction
 from dispatch.impls.lowering.lowered import Launches, Lowered, Packing, Views
 from dispatch.impls.lowering.products import Types
 from dispatch.impls.lowering.views import Axis, Nest, View, merged, volume
@@ -22,36 +23,39 @@ from dispatch.impls.numba.planning.blocking import Axes, Epilogue, Registers
 from dispatch.impls.numba.planning.work import LaunchWork, amounts_of
 from dispatch.impls.numba.tables import PRODUCT_AT, FactorAxis, ProductTable
 
-NHWC = (0, 2, 3, 1)
 
-
-def readable_image(lowered: Lowered, padding: Shape, types: Types) -> View:
-    """Operand 0 over (batch, channels, height, width): in the factors' type, with channels last, and padded."""
-    shape = batch, channels, height, width = products.in_nchw(lowered, lowered.descs[0].shape)
-    image, (top, left), dtype = lowered.operand(0).placed(products.image_axes(lowered), 4), padding, types.factor
-    if types.storage[0] == dtype and not (top or left) and (image.strides[1] == 1 or channels == 1):
+def readable_image(lowered: Lowered, margins: Sequence[tuple[int, int]], types: Types) -> View:
+    """Operand 0 in the order of `in_nchw`: in the factors' type, with channels last, and zeros in these margins."""
+    shape, dtype = images.in_nchw(lowered, lowered.descs[0].shape), types.factor
+    image = images.view_in_nchw(lowered, lowered.operand(0))
+    if types.storage[0] == dtype and not any(map(any, margins)) and (image.strides[1] == 1 or shape[1] == 1):
         return image
-    copy = lowered.scratch((batch, channels, height + 2 * top, width + 2 * left), dtype, NHWC)
-    inside = copy.starting_at(2, top)
-    # A last axis goes from each border to the one opposite.
-    if top:
-        rows = replace(copy, strides=(*copy.strides, (height + top) * copy.strides[2]))
-        elementwise.zero(lowered, (batch, channels, top, width + 2 * left, 2), rows, dtype)
-    if left:
-        columns = replace(inside, strides=(*copy.strides, (width + left) * copy.strides[3]))
-        elementwise.zero(lowered, (batch, channels, height, left, 2), columns, dtype)
-    elementwise.copy(lowered, shape, image, types.storage[0], inside.starting_at(3, left), dtype)
+    sizes = [*shape[:2], *[size + sum(sides) for size, sides in zip(shape[2:], margins, strict=True)]]
+    copy = lowered.scratch(tuple(sizes), dtype, (0, *range(2, len(shape)), 1))
+    for axis, (low, high) in enumerate(margins, 2):
+        # Where they are alike, a last axis goes from one border to the other.
+        borders = [(0, low, 2)] if low == high else [(0, low, 1), (low + shape[axis], high, 1)]
+        both = replace(copy, strides=(*copy.strides, (low + shape[axis]) * copy.strides[axis]))
+        for start, sizes[axis], count in borders:
+            if sizes[axis]:
+                elementwise.zero(lowered, (*sizes, count), both.starting_at(axis, start), dtype)
+        copy, sizes[axis] = copy.starting_at(axis, low), shape[axis]
+    elementwise.copy(lowered, shape, image, types.storage[0], copy, dtype)
     return copy
 
 
-def _with_readable_rows(lowered: Lowered, types: Types) -> products.Contraction:
-    """The tile reads A in the factors' type, contiguous along the inner axis, with no padding to guard against."""
-    x = lowered.descs[0]
-    if lowered.step.op == "conv2d":
-        return products.of_conv(lowered, readable_image(lowered, lowered.attrs["padding"], types))
-    if x.dtype == types.factor and (x.strides[-1] == 1 or x.shape[-1] == 1):
-        return products.of_matmul(lowered)
-    return products.of_matmul(lowered, elementwise.packed_in_order(lowered, 0, types.factor, tuple(range(x.ndim))))
+def _with_readable_rows(lowered: Lowered, types: Types) -> list[Contraction]:
+    """The tile reads A in the factors' type, contiguous along the inner axes, with no padding to guard against."""
+    if lowered.step.family == "conv":
+        image = readable_image(lowered, contractions.margins(lowered), types)
+        return products.without_empty_sums(lowered, contractions.of_conv(lowered, image))
+    x, axes, rank = lowered.descs[0], contractions.factor_axes(lowered.problem)[0], lowered.problem.result.ndim
+    inner = [(stride, size) for axis, size, stride in zip(axes, x.shape, x.strides, strict=True) if axis >= rank]
+    runs = merged([Axis(size, (stride,)) for stride, size in sorted(inner, reverse=True) if size > 1])
+    if x.dtype == types.factor and [run.strides for run in runs] in ([], [(1,)]):
+        return [contractions.of_matmul(lowered)]
+    order = tuple(sorted(range(x.ndim), key=axes.__getitem__))
+    return [contractions.of_matmul(lowered, elementwise.packed_in_order(lowered, 0, types.factor, order))]
 
 
 def zero_last_panel(launches: Launches, shape: Shape, target: View, dtype: np.dtype) -> None:
@@ -64,14 +68,14 @@ def zero_last_panel(launches: Launches, shape: Shape, target: View, dtype: np.dt
 
 
 def _pack_panels(launches: Launches, source: View, start: View, packing: Packing) -> None:
-    shape, strides, panels = packing.options
+    shape, strides, panels, offset = packing.options
     target = replace(panels, buffer=start.buffer, offset=start.offset)
-    elementwise.copy(launches, shape, View(source.buffer, 0, strides), packing.source.dtype, target, packing.dtype)
+    elementwise.copy(launches, shape, View(source.buffer, offset, strides), packing.source.dtype, target, packing.dtype)
     zero_last_panel(launches, shape, target, packing.dtype)
 
 
 @lru_cache(maxsize=1024)
-def _panels(b: TensorDesc, dtype: np.dtype, batch: tuple[Axis, ...], others: tuple[Axis, ...]) -> Packing:
+def _panels(b: TensorDesc, offset: int, dtype: np.dtype, batch: tuple[Axis, ...], others: tuple[Axis, ...]) -> Packing:
     """B in panels of a tile's width. `others` are the columns and the inner axes. Each axis has only B's stride."""
     width = step = blocking.registers_for(others[0].size, dtype).width
     axes, strides = batch + others, []
@@ -79,15 +83,13 @@ def _panels(b: TensorDesc, dtype: np.dtype, batch: tuple[Axis, ...], others: tup
         strides.append(step if axis.size > 1 or place == len(batch) else 0)
         step *= -(-axis.size // width) if place == len(batch) else axis.size
     panels = View(0, 0, tuple(reversed(strides)), width, len(batch))
-    options = tuple([axis.size for axis in axes]), tuple([axis.strides[0] for axis in axes]), panels
+    options = tuple([axis.size for axis in axes]), tuple([axis.strides[0] for axis in axes]), panels, offset
     return Packing(_pack_panels, b, dtype, step, options)
 
 
 class Product(Struct, frozen=True):
-    """What is the same for any number of threads."""
+    """One contraction, as far as it is the same for any number of threads."""
 
-    #: It has the launches that come before the tile.
-    lowered: Lowered
     types: Types
     views: Views
     axes: Axes
@@ -102,25 +104,37 @@ class Product(Struct, frozen=True):
     blocks: Sequence[tuple[int, int, int, int]]
 
 
-def product_of(problem: Problem) -> Product:
+class Products(Struct, frozen=True):
+    #: It has the launches that come before the tiles.
+    lowered: Lowered
+    parts: Sequence[Product]
+
+
+def products_of(problem: Problem) -> Products:
     lowered, types = Lowered(problem, CPU), products.types_of(problem)
-    space = _with_readable_rows(lowered, types)
+    return Products(lowered, [_product(lowered, types, space) for space in _with_readable_rows(lowered, types)])
+
+
+def _product(lowered: Lowered, types: Types, space: Contraction) -> Product:
     program = products.epilogue(lowered.signature)
     axes = blocking.sorted_axes(space, program)
     batch = tuple([Axis(axis.size, axis.strides[-1:]) for axis in axes.batch if axis.strides[-1]])
     others = tuple([Axis(axis.size, axis.strides[-1:]) for axis in (axes.columns, *axes.inner)])
-    packing = _panels(problem.operands[1], types.factor, batch, others)
+    packing = _panels(lowered.descs[1], axes.offsets[-1], types.factor, batch, others)
     start = lowered.packed(1, packing)
     sizes = volume(axes.batch), volume(axes.rows), axes.columns.size, volume(axes.inner)
     registers = blocking.for_rows(blocking.registers_for(sizes[2], types.accumulator), sizes[1])
     b = View(start.buffer, start.offset, packing.options[2].strides[: len(batch)])
     batches, rows, columns, inner = sizes
-    nest = Nest(axes.offsets[:-2], [*axes.batch, Axis(rows, axes.rows[-1].strides), axes.columns], [])
+    lines = axes.rows[: axes.line_axes]
+    nest = Nest(
+        axes.offsets[:-2], [*axes.batch, *lines, Axis(axes.line or rows, axes.rows[-1].strides), axes.columns], []
+    )
     epilogue = blocking.finishing(program, space.views, nest, types.accumulator)
     tiles = batches * -(-rows // registers.rows) * -(-columns // registers.width)
     amounts = amounts_of(epilogue.arranged) | blocking.sums_amounts(tiles, inner, registers)
-    blocks = blocking.blocks_of(sizes, types.accumulator.itemsize, registers)
-    return Product(lowered, types, space.views, axes, sizes, registers, b, epilogue, amounts, blocks)
+    blocks = blocking.blocks_of(sizes, types.accumulator.itemsize, registers, axes.line)
+    return Product(types, space.views, axes, sizes, registers, b, epilogue, amounts, blocks)
 
 
 class Tiling(Struct, frozen=True):
@@ -129,14 +143,22 @@ class Tiling(Struct, frozen=True):
     product: Product
     tall: int
     wide: int
+    tasks: int
 
 
-def tiling(product: Product, threads: int) -> tuple[Tiling, LaunchWork]:
+def tilings(whole: Products, threads: int) -> tuple[tuple[Lowered, list[Tiling]], list[LaunchWork]]:
+    parts = [_tiling(product, threads) for product in whole.parts]
+    return (whole.lowered, [tiling for tiling, _ in parts]), [work for _, work in parts]
+
+
+def _tiling(product: Product, threads: int) -> tuple[Tiling, LaunchWork]:
     (batches, rows, columns, inner), size = product.sizes, product.types.factor.itemsize
     tasks, _, tall, wide = blocking.soonest(product.blocks, threads)
     edges = batches * inner * size * (rows * -(-columns // wide) + columns * -(-rows // tall))
     footprint = batches * size * (inner * columns + rows * columns + rows * product.axes.inner[-1].size)
-    return Tiling(product, tall, wide), LaunchWork(tasks, footprint, product.amounts | {"bytes of block edges": edges})
+    return Tiling(product, tall, wide, tasks), LaunchWork(
+        tasks, footprint, product.amounts | {"bytes of block edges": edges}
+    )
 
 
 def _segments(inner: Sequence[Axis], itemsize: int) -> tuple[int, list[int]]:
@@ -156,7 +178,8 @@ def _task_order(product: Product) -> Shape:
     """
     axes, (_, rows, columns, inner) = product.axes, product.sizes
     if rows > columns:
-        return (1, 0, 2) if axes.rows[-1].strides[-2] > axes.batch[0].strides[-2] else (0, 1, 2)
+        # The phases of a transposed convolution read the same pixels.
+        return (1, 0, 2) if axes.rows[0].strides[-2] >= axes.batch[0].strides[-2] else (0, 1, 2)
     return (0, 1, 2) if inner * columns * product.types.factor.itemsize <= host.facts().l2_bytes // 2 else (0, 2, 1)
 
 
@@ -178,8 +201,8 @@ def table(tiled: Tiling, kernels: tuple[int, int], finish: CpuLaunch) -> tuple[l
         lists += words(FactorAxis(size=axis.size, a_stride=size * axis.strides[-2], b_stride=size * b_stride))
 
     block = blocking.block_table(kernels, types, registers, inner, run, rows, wide)
-    block.totals, block.segments = tall * block.pitch, segments
-    if batches == 1 and not product.epilogue.transposed:
+    block.totals, block.segments = (tall + -tall % registers.rows) * block.pitch, segments
+    if batches == 1 and not product.epilogue.transposed and not axes.line:
         block.result_stride = axes.rows[-1].strides[0] * types.result.itemsize
         block.result_bytes = wide * types.result.itemsize
     starts, block_at, finish_at, end = blocking.workspace_areas(
@@ -196,6 +219,7 @@ def table(tiled: Tiling, kernels: tuple[int, int], finish: CpuLaunch) -> tuple[l
         rows=rows,
         columns=columns,
         tall=tall,
+        line=axes.line,
         wide=wide,
         width=registers.width,
         column_stride=size * inner,

@@ -24,7 +24,7 @@ from dispatch.core.schedule import SCRATCH, CpuLaunch
 from dispatch.core.table import WORD_BYTES, words
 from dispatch.impls.ir.expr import Expr, mad
 from dispatch.impls.ir.program import Program, Tap
-from dispatch.impls.lowering import elementwise, products
+from dispatch.impls.lowering import elementwise, images, products
 from dispatch.impls.lowering.lowered import Launches, Lowered, Packing, Views, memoised
 from dispatch.impls.lowering.products import Types
 from dispatch.impls.lowering.views import Axis, Nest, View, constant_view
@@ -194,14 +194,14 @@ def unsupported(problem: Problem, side: int) -> str | None:
 
 def convolution_of(problem: Problem, side: int) -> Convolution:
     lowered, types = Lowered(problem, CPU), products.types_of(problem)
-    shape, result = (products.in_nchw(lowered, desc.shape) for desc in (problem.operands[0], problem.result))
+    shape, result = (images.in_nchw(lowered, desc.shape) for desc in (problem.operands[0], problem.result))
     registers = blocking.registers_for(result[1], F32)
     panels = -(-result[1] // registers.width)
     group_panels = blocking.even_parts(panels, GROUP_COLUMNS // registers.width, 1)
     groups, wide = -(-panels // group_panels), group_panels * registers.width
     size = (side + 2) ** 2 * groups * wide * shape[1]
     weights = lowered.packed(1, Packing(_pack_weights, problem.operands[1], F32, size, (side, registers.width, groups)))
-    image, views = matrix.readable_image(lowered, (0, 0), types), products.conv_outputs(lowered)
+    image, views = matrix.readable_image(lowered, [(0, 0)] * 2, types), images.outputs(lowered)
     program = products.epilogue(lowered.signature)
     slots = [views.get(name) or constant_view(0, 4) for name in program.names]
     strides = list(zip(*[view.strides for view in slots], strict=True))
@@ -213,10 +213,10 @@ def convolution_of(problem: Problem, side: int) -> Convolution:
     )
 
 
-def patches_of(own: Convolution, threads: int) -> tuple[Patches, LaunchWork]:
+def patches_of(own: Convolution, threads: int) -> tuple[Patches, list[LaunchWork]]:
     division = blocking.soonest(_divisions(own, threads), threads)[2:]
     patches = Patches(own, blocking.for_rows(own.registers, division[2]), *division)
-    return patches, _work(patches)
+    return patches, [_work(patches)]
 
 
 def _work(patches: Patches) -> LaunchWork:
@@ -259,7 +259,7 @@ def table(
         finish.workspace_bytes,
     )
     # Pixels are prefetched if they are unlikely to be in the cache, and lie one after the other.
-    size, (top, left) = own.types.result.itemsize, own.lowered.attrs["padding"]
+    size, ((top, _), (left, _)) = own.types.result.itemsize, images.sides(own.lowered.attrs["padding"])
     far = 4 * math.prod(own.shape) + size * math.prod(own.result) > host.facts().l3_bytes // 8
     numbers = WinogradTable(
         input_transform=transforms[0],

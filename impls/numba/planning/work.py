@@ -51,6 +51,10 @@ def amounts_of(arranged: Arrangement) -> dict[str, float]:
         "column visits" if variant.columns else "runs": visits * (len(program.stages) + program.stores_elements),
         "row operations": row_work * per_row,
     }
+    if program.selects:
+        offers = rows * pieces * arranged.launch.offers
+        amounts["entries inserted" if variant.places else "entries sorted"] = offers
+        amounts["vectors of entries"] = offers * variant.places / variant.lanes
     if strided or shuffled:
         amounts["strided elements"] = elements * strided
         amounts["transposed elements" if TRANSPOSED in variant.modes else "shuffled elements"] = elements * shuffled

@@ -6,6 +6,7 @@ from typing import Any
 from dispatch.impls.ir.program import Program
 from dispatch.impls.lowering.products import Types
 from dispatch.impls.numba.planning.arrange import Variant
+from dispatch.impls.numba.planning.attention import Kernel
 from dispatch.impls.numba.planning.blocking import TERMS_IN_BLOCK, Registers
 from dispatch.impls.numba.runtime import loading
 
@@ -18,6 +19,17 @@ def of_program(program: Program, variant: Variant) -> int:
         return skeletons.kernel(program, variant)
 
     return loading.address(f"{program.digest}{variant}", define)
+
+
+@lru_cache(maxsize=1024)
+def of_attention(kernel: Kernel) -> int:
+    def define() -> Any:
+        from dispatch.impls.numba.codegen.few_queries import FewQueries
+        from dispatch.impls.numba.codegen.many_queries import ManyQueries
+
+        return (ManyQueries if kernel.lanes_are_queries else FewQueries)(kernel).module()
+
+    return loading.address(f"attention {kernel}", define)
 
 
 @lru_cache(maxsize=1024)

@@ -123,7 +123,9 @@ class Block:
         if op in ("normal_cdf", "fmod", "widen", "narrow"):
             return self(approximations.expand(node))
         if op == "pow":
-            return self(approximations.with_small_powers(node.args[0], node.args[1], apply("libm", *node.args, value=op)))
+            return self(
+                approximations.with_small_powers(node.args[0], node.args[1], apply("libm", *node.args, value=op))
+            )
         if op == "div" and source == F32:
             return self._declare(node, f"divide({args[0]}, {args[1]})")
         if op == "convert":

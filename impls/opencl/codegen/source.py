@@ -8,11 +8,13 @@ from string import Template
 import numpy as np
 
 from dispatch.core.dtypes import BOOL, F64
-from dispatch.impls.ir.expr import Expr, cast, walk
-from dispatch.impls.ir.program import ATTEMPTS, COMBINE, Program, Stage, identity, is_fold
+from dispatch.impls.ir.expr import Expr, cast, const, walk
+from dispatch.impls.ir.program import ATTEMPTS, COMBINE, NO_POSITION, Program, Stage, identity, is_fold
+from dispatch.impls.lowering import attention
 from dispatch.impls.lowering.products import TERMS_PER_ACCUMULATOR
 from dispatch.impls.opencl.codegen.expressions import Block, c_type, literal
-from dispatch.impls.opencl.planning.arrange import NUMBER, TRANSPOSED, Factor, Tile, Variant
+from dispatch.impls.opencl.planning.arrange import DENSE, FIXED, NUMBER, TRANSPOSED, Factor, Flash, Tile, Variant
+from dispatch.impls.opencl.planning.attention import FlashProgram
 from dispatch.impls.opencl.planning.sizes import declarations
 
 _WORDS = {1: "uchar", 2: "ushort", 4: "uint", 8: "uint2", 16: "uint4"}
@@ -41,6 +43,8 @@ class Writer:
         self.kept = [node for node in program.nodes if node.op == "keep" and variant.held]
         #: The slots that stay in registers from an earlier pass.
         self.held: set[int] = set()
+        #: The gathers that a map has loaded by now. It does so before any store, so that they are in flight together.
+        self.gathered: list[Expr] = []
 
     def header(self, **more: int) -> str:
         variant = self.variant
@@ -74,6 +78,10 @@ class Writer:
             f"VECTOR({c_type(slots[n].dtype)}, LANES, {_words(slots[n].dtype.itemsize, lanes)}) x{n};"
             for n in self.memory
         ]
+        members += [
+            f"VECTOR({c_type(node.dtype)}, LANES, {_words(node.dtype.itemsize, lanes)}) g{self.numbers[node]};"
+            for node in self.gathered
+        ]
         return {
             "parameters": ", ".join([shape, "const Call call", *pointers, *fault]),
             "prologue": ["#define shape (*sizes)"] * self.variant.large
@@ -87,28 +95,59 @@ class Writer:
         if node.op == "count":
             return "count"
         if node.op == "product":
-            return "sum[i][j * LANES + lane]"
+            return node.value or "sum[i][j * LANES + lane]"
         if storing and node in self.kept:
             return f"{item}.kept{self.numbers[node]}[lane]"
+        if node.op == "scan":
+            return "scanned"
         if node.op not in ("load", "sample", "index", "gather"):
             return None
         n = node.value[0] if node.op == "sample" else node.value
-        offset = f"place.at[{n}] + lane * shape.lane_stride[{n}]"
+        is_number = self.variant.modes[n] == NUMBER
         if node.op == "index":
-            return f"call.word[{n}] + ({offset})"
-        if self.variant.modes[n] == NUMBER:
+            return f"call.word[{n}]" if is_number else f"call.word[{n}] + ({self._offset(n)})"
+        if is_number:
             text = f"as_{c_type(node.dtype)}(({_WORDS[node.dtype.itemsize].replace('uint2', 'ulong')})call.word[{n}])"
+        elif node in self.gathered:
+            text = f"{item}.g{self.numbers[node]}.lane[lane]"
         elif node.op == "gather":
-            text = f"p{n}[{offset} + {block(node.args[0])}]"
+            text = self._gather(block, node)
         else:
             text = f"{f'sample[{node.value[1]}]' if node.op == 'sample' else item}.x{n}.lane[lane]"
         return f"{text} != 0" if node.dtype == BOOL else text
+
+    def _offset(self, n: int) -> str:
+        """Of a lane. What the compiler can see to be the same in all lanes, it computes once."""
+        along = {FIXED: "", DENSE: " + lane"}.get(self.variant.modes[n], f" + lane * shape.lane_stride[{n}]")
+        return f"place.at[{n}]{along}"
+
+    def _gather(self, block: Block, node: Expr) -> str:
+        offset, *valid = map(block, node.args)
+        text = f"p{node.value}[{self._offset(node.value)} + {offset}]"
+        return f"({valid[0]} ? {text} : 0)" if valid else text
+
+    def gathers(self) -> list[str]:
+        modes, lines = self.variant.modes, []
+        for node in (node for node in self.program.nodes if node.op == "gather" and modes[node.value] != NUMBER):
+            n, block, target = node.value, self.block("item[d]"), f"item[d].g{self.numbers[node]}"
+            reads = [arg.value for arg in walk(node.args) if arg.op in ("load", "index", "gather")]
+            if self.variant.lanes > 1 and modes[n] == DENSE and {modes[slot] for slot in reads} <= {FIXED, NUMBER}:
+                offset, valid = (*map(block, node.args), "1")[:2]
+                words = _words(node.dtype.itemsize, self.variant.lanes)
+                lines.append(
+                    f"{{ const int lane = 0;\n{block}\nGATHER_dense({n}, {target}, {offset}, {valid}, {words}) }}"
+                )
+            else:
+                text = self._gather(block, node)
+                lines.append(f"EACH(lane, LANES) {{\n{block}\n{target}.lane[lane] = {text};\n}}")
+            self.gathered.append(node)
+        return lines
 
     def block(self, item: str, storing: bool = False) -> Block:
         return Block(partial(self._leaf, item, storing))
 
     def loaded(self, roots: Iterable[Expr], storing: bool = False) -> list[int]:
-        nodes = walk(roots, lambda node: is_fold(node) or (storing and node in self.kept))
+        nodes = walk(roots, lambda node: is_fold(node) or (storing and (node in self.kept or node.op == "scan")))
         return sorted({node.value for node in nodes if node.op == "load" and node.value in self.memory})
 
     def moves(self, verb: str, slots: Iterable[int], item: str, place: str = "place") -> list[str]:
@@ -128,6 +167,12 @@ class Writer:
     def store_pass(self, item: str) -> dict[str, object]:
         """The loads, formulas and stores of the last pass."""
         block, stores = self.block(item, storing=True), self.program.stores
+        if "scatter" in self.program.ops:
+            ((n, node),), stores = stores, []
+            value, offset, valid = map(block, node.args)
+            place = f"p{n}[{self._offset(n)} + {offset}]"
+            store = f"atomic_{node.value}(&{place}, {value})" if node.value else f"{place} = {value}"
+            block.lines.append(f"if ({valid}) {store};")
         block.lines += [f"{item}.x{n}.lane[lane] = {name};" for n, name in [(n, block(value)) for n, value in stores]]
         return {
             "loads": self.moves(
@@ -201,6 +246,7 @@ class Writer:
         return fill(
             "fold",
             **self.frame(),
+            team=_template("team"),
             combiners=[self._combiner(fold) for fold in folds],
             row_values=[f"{kind} row{n}[ROW_LANES], part{n}[ROW_LANES], lost{n}[ROW_LANES];" for n, kind, _ in named]
             + [f"local {kind} shared{n}[ROW_LANES][GROUP];" for n, kind, folded in named if folded],
@@ -209,28 +255,99 @@ class Writer:
             **self.store_pass("item[d]" if program.stores_elements else "head"),
         )
 
-    def _factor(self, name: str, factor: Factor, accumulator: np.dtype) -> str:
-        n, block = factor.slot, self.block("")
-        dtype, slots = self.program.slots[n].dtype, [slot.name for slot in self.program.slots]
-        value, inside = block.of(lambda x: cast(x, accumulator), dtype, "raw"), "1"
-        if factor.guarded:
-            row = slots.index("row")
-            inside = " && ".join(
-                f"(uint)((int)call.word[{m}] + place.at[{m}]) < (uint)call.word[{m + 2}]" for m in (row, row + 1)
-            )
-        word, words = _words(dtype.itemsize, factor.width).split(", ")
+    def map(self) -> str:
+        gathers = self.gathers()
+        return self.header() + fill("map", **self.frame(), **self.store_pass("item[d]"), gathers=gathers)
+
+    def scan(self) -> str:
+        (scan,), block = self.program.scans, self.block("item[d]")
+        value, early = block(scan.args[0]), self.loaded(scan.args)
+        self.held.update(early)
+        return self.header(ROUNDS=scan.is_float) + fill(
+            "scan",
+            **self.frame(),
+            **self.store_pass("item[d]"),
+            team=_template("team"),
+            # Integers wrap, which only the unsigned ones do in C.
+            sum=c_type(scan.dtype if scan.is_float else np.dtype(f"u{scan.dtype.itemsize}")),
+            term_loads=self.moves("LOAD", early, "item[d]"),
+            term=block,
+            value=value,
+        )
+
+    def select(self) -> str:
+        ((target, fold),), block = self.program.stores, self.block("item[d]")
+        (key, position), dtype = map(block, fold.args), fold.args[0].dtype
+        return self.header(ENTRIES=self.variant.entries, NO_POSITION=NO_POSITION) + fill(
+            "select",
+            **self.frame(),
+            team=_template("team"),
+            loads=self.moves("LOAD", self.loaded(fold.args), "item[d]"),
+            formulas=block,
+            key=key,
+            position=position,
+            key_type=c_type(dtype),
+            lowest=literal(const(np.iinfo(dtype).min, dtype)),
+            highest=literal(const(np.iinfo(dtype).max, dtype)),
+            k=self.program.names.index("k"),
+            target=target,
+        )
+
+    def _operand(self, name: str, n: int, width: int, accumulator: np.dtype) -> str:
+        block, dtype = self.block(""), self.program.slots[n].dtype
+        value = block.of(lambda x: cast(x, accumulator), dtype, "raw")
+        word, words = _words(dtype.itemsize, width).split(", ")
         return fill(
-            "factor",
+            "operand",
             X=name,
             n=n,
-            along=int(factor.along),
-            width=factor.width,
-            inside=inside,
+            width=width,
             word=word,
             words=words,
             stored=c_type(dtype),
             conversion=block,
             value=value,
+        )
+
+    def _factor(self, name: str, factor: Factor, accumulator: np.dtype) -> str:
+        slots, inside = self.program.names, "1"
+        if factor.guarded:
+            # Each position is followed by the image's size along its axis.
+            guards = range(slots.index(("position", 0)), len(slots), 2)
+            inside = " && ".join(
+                f"(uint)((int)call.word[{m}] + place.at[{m}]) < (uint)call.word[{m + 1}]" for m in guards
+            )
+        macros = f"#define {name}_ALONG {int(factor.along)}\n#define {name}_INSIDE ({inside})\n"
+        return macros + self._operand(name, factor.slot, factor.width, accumulator)
+
+    def attention(self, flash: Flash) -> str:
+        program = self.program
+        assert isinstance(program, FlashProgram)
+        names, dtype, head = program.names, program.accumulator, self.block("head")
+        operands = zip("QKV", flash.widths, strict=True)
+        functions = [self._operand(name, names.index(name.lower()), width, dtype) for name, width in operands]
+        if "mask" in names:
+            n, block = names.index("mask"), self.block("")
+            kind = program.slots[n].dtype
+            added = block.of(lambda mask: attention.addend(mask, dtype), kind, "raw")
+            value = block.of(attention.masked, dtype, "score", added)
+            functions += [f"INLINE T masked(T score, {c_type(kind)} raw) {{\n{block}\nreturn {value};\n}}"]
+            functions += [f"#define MASK_SLOT {n}\n#define MASKED(score, offset) masked(score, p{n}[offset])"]
+        else:
+            functions += ["#define MASK_SLOT 0\n#define MASKED(score, offset) (score)"]
+        sizes = ("down", "across", "own_rows", "own_keys", "chunk", "run", "slices", "causal")
+        macros = {name.upper(): getattr(flash, name) for name in sizes}
+        return self.header(**macros, HIDES=flash.causal or "mask" in names, LONG=flash.is_long) + fill(
+            "attention",
+            **self.frame(),
+            **self.store_pass("item"),
+            real=c_type(dtype),
+            lowest=literal(identity("peak", dtype)),
+            functions=functions,
+            head_loads=self.moves("LOAD", self.loaded([program.scale, program.length]), "head"),
+            scale=head(program.scale),
+            length=head(program.length),
+            head=head,
         )
 
     def tile(self, tile: Tile) -> str:
@@ -252,8 +369,12 @@ def kernel_source(program: Program, variant: Variant) -> str:
     writer = Writer(program, variant)
     if variant.tile:
         return writer.tile(variant.tile)
+    if variant.flash:
+        return writer.attention(variant.flash)
     if variant.skeleton == "fold":
-        return writer.header() + writer.fold()
+        return writer.scan() if program.scans else writer.header() + writer.fold()
+    if variant.skeleton in ("map", "select"):
+        return writer.select() if program.selects else writer.map()
     return writer.header() + fill(
         variant.skeleton, **writer.frame(), **writer.store_pass("item[d]"), transposed_loads=writer.transposed_loads()
     )

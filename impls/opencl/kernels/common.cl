@@ -9,7 +9,13 @@
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
 
-#define EACH(name, count) _Pragma("unroll") for (int name = 0; name < (count); name++)
+// A GPU keeps an array in registers only if the loops over it are unrolled. A CPU's compiler takes ten times as long then.
+#ifdef ON_CPU
+#define UNROLLED(how)
+#else
+#define UNROLLED(how) _Pragma(how)
+#endif
+#define EACH(name, count) UNROLLED("unroll") for (int name = 0; name < (count); name++)
 #define INLINE static inline __attribute__((always_inline))
 
 INLINE float from_half(ushort bits) { return vload_half(0, (const private half *)&bits); }
@@ -53,6 +59,17 @@ INLINE ulong integer_power(ulong base, ulong exponent) {
     return result;
 }
 
+// Kahan's summation, so that a long row does not drift. An infinite sum has no error to carry.
+#define ADD_UP(T, total, lost, term) { \
+    const T corrected = (term) - lost, sum = total + corrected; \
+    lost = isfinite(sum) ? (sum - total) - corrected : 0; \
+    total = sum; \
+}
+
+// With COLUMNS the lanes of a vector are different rows, and each has values of its own.
+#define ROW_LANES (COLUMNS ? LANES : 1)
+#define ROW (COLUMNS ? lane : 0)
+
 // The host also declares Shape, the sizes of a launch, with its parts Axis and Divisor: see planning/sizes.py.
 INLINE uint quotient(uint n, Divisor by) { return (mul_hi(n, by.magic) + n) >> by.shift; }
 
@@ -81,6 +98,12 @@ typedef struct { int at[SLOTS]; } Place;
     { EACH(lane, LANES) item.x##n.lane[lane] = p##n[place.at[n] + lane * shape.lane_stride[n]]; }
 #define LOAD_dense(n, item, place, Word, words) \
     { EACH(w, words) item.x##n.word[w] = ((global const Word *)(p##n + place.at[n]))[w]; }
+// A gather whose lanes all have the same offset. That may spoil the alignment.
+#define GATHER_dense(n, to, offset, valid, Word, words) { \
+    if (!(valid)) EACH(lane, LANES) to.lane[lane] = 0; \
+    else if ((offset) % LANES) EACH(lane, LANES) to.lane[lane] = p##n[place.at[n] + (offset) + lane]; \
+    else EACH(w, words) to.word[w] = ((global const Word *)(p##n + (place.at[n] + (offset))))[w]; \
+}
 #define STORE_fixed(n, item, place, Word, words) { p##n[place.at[n]] = item.x##n.lane[0]; }
 #define STORE_strided(n, item, place, Word, words) \
     { EACH(lane, LANES) p##n[place.at[n] + lane * shape.lane_stride[n]] = item.x##n.lane[lane]; }

@@ -19,6 +19,10 @@ kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void run($parameters) 
         item[d].place = place;
         $loads
     }
+    EACH(d, DEPTH) {
+        const Place place = item[d].place;
+        $gathers
+    }
     EACH(d, DEPTH) if (first + d * GROUP < end) {
         const Place place = item[d].place;
         EACH(lane, LANES) {

@@ -32,7 +32,7 @@ typedef struct {
     LOCATE(place, reduced, 0, REDUCED, from + INNER_OF(X, j)) \
     X##_Vector raw; \
     EACH(lane, X##_WIDTH) raw.lane[lane] = 0; \
-    if (from + INNER_OF(X, j) < end && X##_INSIDE) X##_LOAD; \
+    if (from + INNER_OF(X, j) < end && X##_INSIDE) X##_LOAD(raw, place.at[X##_SLOT]); \
     EACH(lane, X##_WIDTH) X##_next[j][lane] = X##_value(raw.lane[lane]); \
 }
 

@@ -18,13 +18,15 @@ DENSE = "dense"  # contiguous and aligned
 FIXED = "fixed"  # the same in every lane
 STRIDED = "strided"
 TRANSPOSED = "transposed"  # contiguous and aligned along the axis of a work-item's DEPTH
-NUMBER = "number"  # one value from the host, passed as an argument
+NUMBER = "number"  # one value from the host, or a size, passed as an argument
 
 VECTOR_BYTES = 16
 #: The vectors that a work-item has in flight, which is what hides the memory's latency.
 DEPTH = 4
 #: The work-items that keep one compute unit of a GPU busy.
 BUSY_ITEMS = 1024
+#: The entries of a selection that a work-item sorts, while the team can still grow.
+MOST_ENTRIES = 4
 #: Every device takes this many bytes of kernel arguments.
 ARGUMENT_BYTES = 1024
 
@@ -37,12 +39,16 @@ class Gpu(NamedTuple):
     group: int
     splits: bool
     hoists: bool = False
+    keeps_order: bool = False
 
     @property
     def fp64(self) -> bool:
         return self.facts.fp64
 
     def fuses(self, shape: Shape, reduced: Collection[int], lead: View, stores_elements: bool) -> bool:
+        return not self.splits
+
+    def walks_whole(self, nest: Nest) -> bool:
         return not self.splits
 
     def piece_length(self, nest: Nest) -> int:
@@ -77,6 +83,22 @@ class Tile(Struct, frozen=True):
     b: Factor
 
 
+class Flash(Struct, frozen=True):
+    """The macros of attention.cl."""
+
+    down: int
+    across: int
+    own_rows: int
+    own_keys: int
+    chunk: int
+    run: int
+    slices: int
+    #: The elements of q, k and v that are fetched at once.
+    widths: tuple[int, ...] = ()
+    causal: bool = False
+    is_long: bool = False
+
+
 class Variant(Struct, frozen=True):
     """With a program, all that a kernel is compiled for."""
 
@@ -92,6 +114,9 @@ class Variant(Struct, frozen=True):
     #: Whether the sizes are too many for the kernel's arguments, and come in a buffer.
     large: bool = False
     tile: Tile | None = None
+    flash: Flash | None = None
+    #: For a selection, the entries in local memory for each work-item.
+    entries: int = 0
 
 
 class Arrangement(Struct, frozen=True):
@@ -106,6 +131,8 @@ class Arrangement(Struct, frozen=True):
     team: int
     blocks: int = 1
     tiles: int = 1
+    #: For a kernel that takes the number of a piece from the second axis of its groups, how many there are.
+    layers: int = 0
 
 
 def other_argument_bytes(slots: int) -> int:
@@ -125,6 +152,9 @@ class Arranger:
     def __init__(self, launch: Launch, descs: Sequence[TensorDesc], target: Gpu) -> None:
         self.launch, self.program, self.target = launch, launch.program, target
         self.numbers = [n >= 0 and descs[n].device == HOST for n in launch.buffers]
+        for n in self.program.indices:
+            moves = [axis.strides[n] for axis in (*launch.nest.kept, *launch.nest.reduced)]
+            self.numbers[n] = not (any(moves) or launch.piece_strides[n])
         self.aligned = [n < 0 or descs[n].aligned for n in launch.buffers]
         self.unit = Axis(1, (0,) * len(launch.buffers))
         self.kept, self.reduced = launch.nest.kept[::-1] or [self.unit], launch.nest.reduced[::-1] or [self.unit]
@@ -219,6 +249,8 @@ class Arranger:
         columns = launch.nest.across_rows
         lanes = self.widest(0, self.kept[0]) if columns else self.widest(0, self.reduced[0], launch.piece)
         shared = sum([fold.dtype.itemsize for stage in self.program.stages for fold in stage.folds])
+        # A scan has two buffers, for each of its lanes or vectors.
+        shared += sum([2 * scan.dtype.itemsize * (1 if columns else DEPTH) for scan in self.program.scans])
         if columns:
             # Each lane has registers of its own for each fold.
             lanes = min(lanes, 4) if shared > 4 else lanes
@@ -241,13 +273,33 @@ class Arranger:
                 across //= 2
             team = min(team, max(self.group // across, 1))
         blocks = -(-rows // (self.group // team))
-        held = piece <= team * DEPTH and (self.program.stores_elements or len(self.program.stages) > 1)
+        held = piece <= team * DEPTH and len(self.program.stages) + self.program.stores_elements > 1
         variant = self.variant("fold", lanes, DEPTH, modes, len(kept), columns=columns, held=held)
         return Arrangement(launch, variant, blocks * pieces, kept, reduced, lane_strides, piece, team, blocks)
 
+    def select(self) -> Arrangement:
+        launch, facts = self.launch, self.target.facts
+        lanes = min(self.widest(0, self.reduced[0], launch.piece), 4)
+        reduced, lane_strides, modes = self.vectorised(self.reduced, lanes)
+        # Each entry is a key and a position, aligned like the key.
+        room = power_below((facts.local_bytes - 4096) // (2 * self.program.stages[0].terms[0].dtype.itemsize))
+        self.group = min(self.group, room // 2)
+        piece, rows = launch.piece // lanes, volume(self.kept)
+        capacity = min(power_above(min(4 * launch.k, launch.piece + 1)), room)
+        team = min(
+            max(power_above(-(-piece // DEPTH)), capacity // MOST_ENTRIES, capacity * self.group // room), self.group
+        )
+        blocks = -(-rows // (self.group // team))
+        variant = replace(self.variant("select", lanes, DEPTH, modes, len(self.kept)), entries=max(capacity // team, 2))
+        return Arrangement(
+            launch, variant, blocks * launch.pieces, self.kept, reduced, lane_strides, piece, team, blocks
+        )
+
 
 def arrange(launch: Launch, descs: Sequence[TensorDesc], target: Gpu) -> list[Arrangement]:
-    if launch.program.stages:
+    if launch.program.selects:
+        return [Arranger(launch, descs, target).select()]
+    if launch.program.has_rows:
         return [Arranger(launch, descs, target).fold()]
     nest = launch.nest
     if len(nest.kept) == 1 and (odd := nest.rows % 8) and nest.rows > 16 * target.facts.units * BUSY_ITEMS:

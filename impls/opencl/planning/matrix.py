@@ -9,9 +9,11 @@ from dispatch.core import dtypes
 from dispatch.core.problem import Problem
 from dispatch.impls.ir.expr import Expr
 from dispatch.impls.ir.program import Program
-from dispatch.impls.lowering import products
+from dispatch.impls.lowering import contractions, images, products
+from dispatch.impls.lowering.contractions import Contraction
 from dispatch.impls.lowering.elementwise import packed_in_order
 from dispatch.impls.lowering.epilogue import OpProgram
+from dispatch.impls.lowering.images import Guards
 from dispatch.impls.lowering.lowered import Launch, Lowered, Signature, launches_of, memoised
 from dispatch.impls.lowering.products import Sides
 from dispatch.impls.lowering.views import Axis, Nest, volume
@@ -22,11 +24,9 @@ SHAPES = {128: (8, 8), 64: (4, 16), 32: (4, 16)}
 #: The longest sum that one work-item takes, in steps of `products.TERMS_PER_ACCUMULATOR`. Beyond it pieces are merged.
 MOST_TERMS = 1 << 13
 
-POSITIONS = ("row", "column", "height", "width")
-
 
 @memoised
-def _program(signature: Signature, padded: bool, partial: bool) -> Program:
+def _program(signature: Signature, guards: Guards, partial: bool) -> Program:
     """The epilogue, and the slots that the tile itself reads."""
     program = OpProgram(signature)
     product = Expr("product", (), program.accumulator)
@@ -37,17 +37,20 @@ def _program(signature: Signature, padded: bool, partial: bool) -> Program:
         products.with_bias(program, product)
     for index in range(2):
         program.slot(index, signature.dtypes[index], "gather")
-    for name in POSITIONS if padded else ():
-        program.slot(name, dtypes.I32, "index")
+    guards.positions(program)
     return program
 
 
-def _weights_like_image(lowered: Lowered, space: products.Contraction) -> None:
-    """Both factors are fetched in vectors only if the channels are innermost in both."""
-    weight, image = lowered.problem.operands[1], space.views[0]
-    if image.strides[5] == 1 and space.views[1].strides[5] not in (0, 1):
-        copy = packed_in_order(lowered, 1, weight.dtype, (0, 2, 3, 1))
-        space.views[1] = copy.split(0, space.shape[2]).placed((1, 2, 5, 6, 7), 8)
+def _contractions(lowered: Lowered) -> list[Contraction]:
+    if lowered.step.family != "conv":
+        return [contractions.of_matmul(lowered)]
+    weight, weights = lowered.descs[1], lowered.operand(1)
+    # Both factors are fetched in vectors only if the channels are innermost in both. A phase of a transposed
+    # convolution skips taps, so its weights are never contiguous along those.
+    last = contractions.is_transposed(lowered) or images.view_in_nchw(lowered, lowered.operand(0)).strides[1] == 1
+    if last and weights.strides[1] not in (0, 1):
+        weights = packed_in_order(lowered, 1, weight.dtype, (0, *range(2, weight.ndim), 1))
+    return products.without_empty_sums(lowered, contractions.of_conv(lowered, weights=weights))
 
 
 class TileShape(NamedTuple):
@@ -73,48 +76,47 @@ def _piece(tile: TileShape, sides: Sides, units: int) -> int:
     return -(-inner // (pieces * tile.step)) * tile.step
 
 
-class Product(NamedTuple):
+class Products(NamedTuple):
     """What is the same for every size of tile."""
 
-    #: It has the launches that come before the tile.
+    #: It has the launches that come before the tiles.
     lowered: Lowered
     before: list[Arrangement]
-    space: products.Contraction
-    #: The tile's launch with the whole inner axis in one piece.
-    launch: Launch
-    sides: Sides
+    #: Each contraction, with its launch for the whole inner axis in one piece.
+    parts: list[tuple[Contraction, Launch, Sides]]
 
 
-def _sorted(program: Program, space: products.Contraction, piece: int = 0) -> tuple[Launch, Sides]:
+def _sorted(program: Program, space: Contraction, piece: int = 0) -> tuple[Launch, Sides]:
     """The tile's launch, with its inner axes in the order of the first factor."""
     (launch,) = launches_of(program, space.shape, space.views, space.reduced, piece)
     sides = products.sides_of(launch.nest, program.names.index(0))
     return replace(launch, nest=Nest(launch.nest.offsets, launch.nest.kept, sides.inner)), sides
 
 
-def product_of(problem: Problem, target: Gpu) -> Product:
+def products_of(problem: Problem, target: Gpu) -> Products:
     lowered = Lowered(problem, target)
-    space = products.contraction(lowered)
-    if problem.op == "conv2d":
-        _weights_like_image(lowered, space)
-    before = arrange_all(lowered.launches, lowered.descs, target)
-    return Product(lowered, before, space, *_sorted(_program(lowered.signature, space.padded, False), space))
+    parts = [
+        (space, *_sorted(_program(lowered.signature, space.guards, False), space)) for space in _contractions(lowered)
+    ]
+    return Products(lowered, arrange_all(lowered.launches, lowered.descs, target), parts)
 
 
-def tiled(product: Product, tile: TileShape, target: Gpu) -> tuple[Lowered, list[Arrangement]]:
-    """The launches before the tile, the tile, and those after it."""
-    lowered, before, (shape, reduced, views), launch, sides = product
-    piece, length, after = _piece(tile, sides, target.facts.units), launch.nest.length, []
-    if piece < length:
-        lowered = lowered.continued()
-        pieces = (*(1 if axis in reduced else size for axis, size in enumerate(shape)), -(-length // piece))
-        partial = lowered.scratch(pieces, lowered.step.accumulator, [len(shape), *views["result"].order])
-        space = products.Contraction(shape, reduced, views | {"partial": partial})
-        products.merge(lowered, pieces, space.views)
-        launch, sides = _sorted(_program(lowered.signature, space.padded, True), space, piece)
-        after = arrange_all(lowered.launches[len(product.lowered.launches) :], lowered.descs, target)
-    arranger = Arranger(replace(launch, piece=piece), lowered.descs, target)
-    return lowered, [*before, _arranged(arranger, tile, sides, launch.program.names.index(0)), *after]
+def tiled(whole: Products, tile: TileShape, target: Gpu) -> tuple[Lowered, list[Arrangement]]:
+    """The launches before the tiles, the tiles, and those after them."""
+    lowered, tiles = whole.lowered, []
+    for (shape, reduced, views, guards), launch, sides in whole.parts:
+        piece, length = _piece(tile, sides, target.facts.units), launch.nest.length
+        if piece < length:
+            lowered = lowered.continued()
+            pieces = (*(1 if axis in reduced else size for axis, size in enumerate(shape)), -(-length // piece))
+            partial = lowered.scratch(pieces, lowered.step.accumulator, [len(shape), *views["result"].order])
+            space = Contraction(shape, reduced, views | {"partial": partial}, guards)
+            products.merge(lowered, pieces, space.views)
+            launch, sides = _sorted(_program(lowered.signature, guards, True), space, piece)
+        arranger = Arranger(replace(launch, piece=piece), lowered.descs, target)
+        tiles.append(_arranged(arranger, tile, sides, launch.program.names.index(0)))
+    after = arrange_all(lowered.launches[len(whole.lowered.launches) :], lowered.descs, target)
+    return lowered, [*whole.before, *tiles, *after]
 
 
 def _arranged(arranger: Arranger, tile: TileShape, sides: Sides, first: int) -> Arrangement:
@@ -138,4 +140,6 @@ def _arranged(arranger: Arranger, tile: TileShape, sides: Sides, first: int) -> 
     blocks, tiles = (-(-volume(side) // tile.side) for side in (columns, rows))
     variant = replace(arranger.variant("tile", lanes, 1, modes, len(kept)), tile=macros)
     groups = blocks * tiles * volume(sides.batch)
-    return Arrangement(launch, variant, groups, kept, inner, lane_strides, launch.piece, 1, blocks, tiles)
+    return Arrangement(
+        launch, variant, groups, kept, inner, lane_strides, launch.piece, 1, blocks, tiles, launch.pieces
+    )

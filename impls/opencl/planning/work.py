@@ -8,12 +8,28 @@ from dispatch.core.dtypes import F64
 from dispatch.core.implementation import Terms
 from dispatch.impls.lowering.views import volume
 from dispatch.impls.opencl.planning import arrange
-from dispatch.impls.opencl.planning.arrange import BUSY_ITEMS, DEPTH, NUMBER, Arrangement, Tile
+from dispatch.impls.opencl.planning.arrange import BUSY_ITEMS, DEPTH, NUMBER, Arrangement, Flash, Tile
 
 #: The unit in which a GPU reads memory.
 SECTOR_BYTES = 32
 #: The order of a GPU's last cache. OpenCL does not report it.
 CACHE_BYTES = 32 << 20
+
+
+def _select_terms(arranged: Arrangement, per_unit: int, waves: int) -> dict[str, float]:
+    launch, variant = arranged.launch, arranged.variant
+    capacity = variant.entries * arranged.team
+    kept = min(launch.k, capacity // 2)
+    # After a sort the bar is so much higher that the row goes on for `capacity / kept` times as long until the next.
+    sorts, rounds = 1 + math.log(max(launch.piece / capacity, 1), capacity / kept), -(-launch.k // kept)
+    if launch.piece < capacity:
+        rounds = 1
+    steps = rounds * sorts * math.comb(capacity.bit_length(), 2)
+    return {
+        "trips in turn": waves * rounds * -(-arranged.piece // (arranged.team * DEPTH)),
+        "sorting steps in turn": waves * steps,
+        "exchanges of the busiest unit": per_unit * steps * variant.group * variant.entries / 2,
+    }
 
 
 def launch_terms(arranged: Arrangement, facts: DeviceFacts) -> dict[str, float]:
@@ -44,6 +60,8 @@ def launch_terms(arranged: Arrangement, facts: DeviceFacts) -> dict[str, float]:
         "accesses of the busiest unit": accesses * per_unit / arranged.groups,
         "operations of the busiest unit": elements * program.operations[0] * per_unit / arranged.groups,
     }
+    if variant.skeleton == "select":
+        return terms | _select_terms(arranged, per_unit, waves)
     if variant.skeleton != "fold":
         # Stored models have this name for a transpose's waves.
         return terms | {"map waves" if variant.skeleton == "map" else "turn waves": waves}
@@ -52,6 +70,8 @@ def launch_terms(arranged: Arrangement, facts: DeviceFacts) -> dict[str, float]:
     stretch = together * variant.lanes * program.itemsizes[0]
     trips = -(-arranged.piece // (arranged.team * DEPTH))
     rounds = len(program.stages) * (1 + (arranged.team.bit_length() + 1) // 3)
+    if program.scans:
+        rounds = trips * (2 + arranged.team.bit_length() // 2)
     return terms | {
         "bytes read again": 0 if variant.held else lead * (passes - 1),
         "bytes in short stretches": lead
@@ -80,11 +100,35 @@ def tile_terms(arranged: Arrangement, tile: Tile, facts: DeviceFacts) -> Terms:
     }
 
 
+def attention_terms(arranged: Arrangement, flash: Flash, facts: DeviceFacts) -> Terms:
+    (features, keys), queries = (axis.size for axis in arranged.reduced), arranged.kept[1].size
+    rows, step, group = flash.down * flash.own_rows, flash.across * flash.own_keys, arranged.variant.group
+    seen = keys - flash.causal * max(min(queries, keys) - rows, 0) / 2
+    per_unit, blocks = -(-arranged.groups * arranged.layers // facts.units), -(-seen // (step * arranged.layers))
+    both, program = features + flash.slices * flash.across * flash.run, arranged.launch.program
+    return {
+        "launches": 1,
+        f"{'float64 ' * (F64 in program.dtypes)}attention products of the busiest unit": per_unit
+        * blocks
+        * rows
+        * step
+        * both,
+        "keys of the busiest unit": per_unit * blocks * step * both,
+        "scores of the busiest unit": per_unit * blocks * rows * step,
+        "chunks in turn": -(-per_unit * group * 2 // BUSY_ITEMS)
+        * blocks
+        * (-(-features // flash.chunk) + flash.slices),
+    }
+
+
 def summed_terms(arrangements: Iterable[Arrangement], facts: DeviceFacts) -> Terms:
     total: dict[str, float] = {"calls": 1}
     for arranged in arrangements:
-        tile = arranged.variant.tile
-        terms = tile_terms(arranged, tile, facts) if tile else launch_terms(arranged, facts)
+        tile, flash = arranged.variant.tile, arranged.variant.flash
+        if flash:
+            terms = attention_terms(arranged, flash, facts)
+        else:
+            terms = tile_terms(arranged, tile, facts) if tile else launch_terms(arranged, facts)
         for name, amount in terms.items():
             total[name] = total.get(name, 0) + amount
     return total

@@ -57,7 +57,7 @@ class _Traffic:
         writes: set[int] = set()
         for launch in self.launches:
             own = {slot: n for slot, n in enumerate(launch.buffers) if n >= 0 and self.descs[n].device != HOST}
-            reads |= {n for slot, n in own.items() if slot not in launch.stores} - writes
+            reads |= {n for slot, n in own.items() if launch.updates or slot not in launch.stores} - writes
             writes |= {n for slot, n in own.items() if slot in launch.stores}
         return reads, writes
 
@@ -404,6 +404,8 @@ class OpenClDevice(Device):
         context, options = self.context, []
         if exact_divide and self.facts.exact_divide:
             options += ["-cl-fp32-correctly-rounded-divide-sqrt", "-DEXACT_DIVIDE"]
+        if self.facts.kind == "cpu":
+            options.append("-DON_CPU")
         if self.facts.kind == "cpu" and self.device.platform.name.startswith("Intel"):
             options.append("-DHIDES_NEGATION")
         if registers and "cl_nv_compiler_options" in self.device.extensions:

@@ -67,10 +67,11 @@ def _launch(device: OpenClDevice, arranged: Arrangement) -> DeviceLaunch:
         compiled.kernel.int_ptr,
         sizes,
         launch.nest.offsets,
-        (arranged.groups * variant.group, *[launch.pieces] * bool(variant.tile)),
+        (arranged.groups * variant.group, *[arranged.layers] * bool(arranged.layers)),
         variant.group,
         [slot for slot, _ in launch.program.stores],
         "checked" in launch.program.ops,
+        "scatter" in launch.program.ops,
         owner,
     )
 
