@@ -15,7 +15,7 @@ from dispatch.impls.lowering import table
 FUNCTIONS = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le", "eq", "ne", "xor")},
     **{"and": operator.and_, "or": operator.or_, "not": np.invert, "shl": np.left_shift, "shr": np.right_shift},
-    **{"div": np.divide, "ratio": np.divide, "pow": np.power, "ipow": np.power, "select": np.where, "rarely": np.where},
+    **{"div": np.divide, "ratio": np.divide, "pow": np.power, "ipow": np.power, "select": np.where},
     **{"decay": np.exp, "decay_m1": np.expm1, "small_log1p": np.log1p},
     **dict.fromkeys(("mad", "fma"), lambda a, b, c: a.astype(np.longdouble) * b + c),
     **dict.fromkeys(("keep", "checked", "convert", "widen", "narrow"), lambda x, *unused: x),

@@ -91,7 +91,8 @@ def elementwise(draw, place, most):
 def reduction(draw, place, most):
     op, shape = draw(pick([name for name, op in OPS.items() if op.family == "reduction"])), draw(shapes(most=most))
     x = draw(tensors(shape, draw(pick(DTYPES)), place))
-    return f"{op} x={x} axis={axes_text(some_axes(draw, shape))} keepdims={draw(pick(['true', 'false']))}"
+    ddof = f" ddof={draw(pick([0, 1, 2]))}" * (op in ("var", "std"))
+    return f"{op} x={x} axis={axes_text(some_axes(draw, shape))} keepdims={draw(pick(['true', 'false']))}{ddof}"
 
 
 def axis_norm(draw, place, most):
@@ -160,44 +161,154 @@ def matmul(draw, place, most):
     return f"matmul a={draw(tensors(a, dtype, place))} b={draw(tensors(b, other, place))}{bias}"
 
 
-def image(draw, place, most, channels, dtype):
-    sides = [
-        draw(pick([side for side in (7, 1, 2, 5, 8, 14, 19, 33) if side**2 * channels <= max(most // 4, channels)]))
-        for _ in range(2)
-    ]
+def product(draw, place, most):
+    if draw(st.integers(0, 2)) != 1:
+        return matmul(draw, place, most)
+    dtype, sides = draw(pick([*FLOATS, "int32"])), [size for size in SIZES if size**3 <= most]
+    sizes = {label: draw(pick(sides)) for label in "ijkl"}
+    if draw(st.booleans()):
+        x, weight = (
+            draw(tensors([sizes[n] for n in draw(pick(own))], dtype, place)) for own in (["ilk", "k"], ["jk", "k"])
+        )
+        return f"linear x={x} weight={weight}"
+    terms = [draw(st.text("ijkl", max_size=3)) for _ in range(draw(pick([2, 2, 2, 1])))]
+    labels = draw(st.permutations(sorted(set("".join(terms)))))
+    operands = [f"operands={draw(tensors([sizes[n] for n in term], dtype, place))}" for term in terms]
+    return f"einsum {' '.join(operands)} subscripts={','.join(terms)}->{''.join(labels[: draw(st.integers(0, 3))])}"
+
+
+def image(draw, place, most, channels, dtype, count=2):
+    choices = [side for side in (7, 1, 2, 5, 8, 14, 19, 33, 130) if side**count * channels <= max(most // 4, channels)]
+    sides = [draw(pick(choices)) for _ in range(count)]
     batch, last = draw(pick([1, 2, 3])), draw(st.integers(0, 4)) == 3
     shape = (batch, *sides, channels) if last else (batch, channels, *sides)
     return f"x={draw(tensors(shape, dtype, place))} channel_axis={-1 if last else 1}"
 
 
-def pair(draw, choices):
-    return draw(pick([str(draw(pick(choices))), f"{draw(pick(choices))},{draw(pick(choices))}"]))
+def each(draw, choices, count):
+    return ",".join(str(draw(pick(choices))) for _ in range(draw(pick([1, count]))))
+
+
+def padding(draw, choices, count):
+    if draw(st.integers(0, 2)) != 1:
+        return each(draw, choices, count)
+    return ",".join(f"{draw(pick(choices))}+{draw(pick(choices))}" for _ in range(count))
 
 
 def conv(draw, place, most):
-    kind, dtype = draw(pick(["any", "any", "3x3", "depthwise"])), draw(pick(FLOATS))
-    channels = [size for size in (8, 1, 3, 16, 19, 40) if size**2 * 9 <= most]
-    groups = draw(pick({"any": [1, 1, 2, 3], "3x3": [1], "depthwise": [3, 8, 20]}[kind]))
+    kind, dtype = draw(pick(["any", "transposed", "3x3", "depthwise", "transposed"])), draw(pick(FLOATS))
+    count = 2 if kind == "3x3" else draw(pick([2, 1, 3, 2]))
+    channels = [size for size in (8, 1, 3, 16, 19, 40) if size**2 * 3**count <= most]
+    groups = draw(pick({"3x3": [1], "depthwise": [3, 8, 20]}.get(kind, [1, 1, 2, 3])))
     inputs, outputs = (1, 1) if kind == "depthwise" else (draw(pick(channels)), draw(pick(channels)))
-    window = (3, 3) if kind == "3x3" else (draw(pick([3, 1, 2, 5])), draw(pick([3, 1, 2])))
+    window = (3, 3) if kind == "3x3" else [draw(pick([3, 1, 2, 4, 5][: 6 - count])) for _ in range(count)]
+    filters = (groups * inputs, outputs) if kind == "transposed" else (groups * outputs, inputs)
     words = [
-        image(draw, place, most, groups * inputs, dtype),
-        f"weight={draw(tensors((groups * outputs, inputs, *window), dtype, place))}",
+        image(draw, place, most // (8 if kind == "transposed" else 1), groups * inputs, dtype, count),
+        f"weight={draw(tensors((*filters, *window), dtype, place))}",
     ]
     words += [f"bias={draw(tensors([groups * outputs], 'float32', place))}"] * draw(st.booleans())
-    words += [f"stride={pair(draw, [1, 2, 3])} dilation={pair(draw, [1, 1, 2])}"] * (kind != "3x3")
+    words += [f"stride={each(draw, [2, 1, 3, 4], count)} dilation={each(draw, [1, 1, 2, 3], count)}"] * (kind != "3x3")
     words += ["precision=fast"] * (kind == "3x3" and draw(st.booleans()))
-    return f"conv2d {' '.join(words)} padding={pair(draw, [1, 0, 2, 3])} groups={groups}"
+    words += [f"output_padding={each(draw, [0, 0, 1], count)}"] * (kind == "transposed")
+    name = f"conv{'_transpose' * (kind == 'transposed')}{count}d"
+    return f"{name} {' '.join(words)} padding={padding(draw, [1, 0, 2, 3], count)} groups={groups}"
 
 
 def pool(draw, place, most):
-    x = image(draw, place, most, draw(pick([3, 8, 1, 19])), draw(pick(DTYPES)))
-    window = draw(pick(["3 padding=1", "2", "3,2 padding=1,0", "7 padding=3", "1", "5 padding=2"]))
-    op = draw(pick(["max_pool2d", "avg_pool2d"]))
-    return f"{op} {x} kernel_size={window} stride={pair(draw, [2, 1, 3])} ceil_mode={draw(pick(['false', 'true']))}"
+    op, count = draw(pick(["max", "avg", "max", "avg", "adaptive"])), draw(pick([2, 1, 3, 2]))
+    x = image(draw, place, most, draw(pick([3, 8, 1, 19])), draw(pick(DTYPES)), 2 if op == "adaptive" else count)
+    if op == "adaptive":
+        return f"adaptive_avg_pool2d {x} output_size={each(draw, [1, 3, 7, 4], 2)}"
+    size = draw(pick([3, 2, 7, 1, 5]))
+    window = f"kernel_size={each(draw, [size, size + 1], count)} padding={padding(draw, range(size // 2 + 1), count)}"
+    flags = [
+        f"{name}={draw(pick(['false', 'true']))}" for name in ("ceil_mode", "count_include_pad")[: 1 + (op == "avg")]
+    ]
+    return f"{op}_pool{count}d {x} {window} stride={each(draw, [2, 1, 3], count)} {' '.join(flags)}"
 
 
-FAMILIES = {f.__name__: f for f in (elementwise, reduction, axis_norm, channel_norm, movement, matmul, conv, pool)}
+def resizing(draw, place, most):
+    op, dtype = draw(pick(["pad", "interpolate", "rope", "pad", "interpolate"])), draw(pick(DTYPES))
+    if op == "pad":
+        shape = draw(shapes(1, most // 20))
+        widths = ",".join(draw(pick(["0+0", "1+1", "0+0", "0+2", "5+0", "19+3"][: 8 - len(shape)])) for _ in shape)
+        mode = draw(pick(["constant", "reflect", "edge", "wrap", "symmetric"]))
+        return f"pad x={draw(tensors(shape, dtype, place))} constant_values=1 pad_width={widths} mode={mode}"
+    if op == "rope":
+        *outer, half = draw(shapes(1, most // 2))
+        angles = [draw(pick([size, 1])) for size in outer[draw(st.integers(0, len(outer))) :]]
+        tables = [f"{name}={draw(tensors([*angles, half], draw(pick(FLOATS)), place))}" for name in ("cos", "sin")]
+        x = draw(tensors([*outer, 2 * half], dtype, place))
+        return f"rope x={x} {' '.join(tables)} interleaved={draw(pick(['false', 'true']))}"
+    mode = draw(pick(["nearest", "linear", "bicubic"]))
+    count = 2 if mode == "bicubic" else draw(pick([2, 1, 3]))
+    x = image(draw, place, most // 4, draw(pick([3, 8, 1, 19])), dtype, count)
+    sizes = f"size={each(draw, [7, 1, 3, 16, 37][: 7 - count], count)}"
+    factors = f"scale_factor={each(draw, [2.0, 0.5, 1.7, 3.0, 0.3, 1.0, 2**0.5], count)}"
+    aligns = mode != "nearest" and draw(st.booleans())
+    return f"interpolate {x} {draw(pick([sizes, factors]))} mode={mode} align_corners={str(aligns).lower()}"
+
+
+def order(draw, place, most):
+    shape = draw(shapes(1, most))
+    x, axis = draw(tensors(shape, draw(pick(DTYPES)), place)), draw(st.integers(0, len(shape) - 1))
+    if draw(st.booleans()):
+        return f"cumsum x={x} axis={draw(pick([axis, axis, axis, 'none']))}"
+    k = min(draw(pick([5, 1, 17, 130, 3000, 0])), shape[axis])
+    return f"topk x={x} k={k} axis={axis} largest={draw(pick(['true', 'false']))}"
+
+
+def indexing(draw, place, most):
+    op, shape = draw(pick(["take_along_axis", "put_along_axis", "index_copy"])), draw(shapes(1, most // 4))
+    axis, dtype, count = draw(st.integers(0, len(shape) - 1)), draw(pick(DTYPES)), draw(pick([5, 1, 33, 0]))
+    picked = (*shape[:axis], count, *shape[axis + 1 :])
+    own = [count] if op == "index_copy" else [n if a == axis else draw(pick([n, n, 1])) for a, n in enumerate(picked)]
+    indices = draw(tensors(own, draw(pick(["int64", "int32"])), draw(pick([place, ""]))))
+    x = draw(tensors(shape, dtype, place, written=op != "take_along_axis"))
+    values = f" values={draw(broadcastable(picked, dtype, place))}" * (op != "take_along_axis")
+    return f"{op} x={x} indices={indices}{values} axis={axis}"
+
+
+def attention(draw, place, most):
+    sides = [side for side in (5, 1, 2, 16, 19, 70, 130, 600) if side**2 <= 4 * most]
+    batch, heads, group = draw(pick([(2,), (), (2, 3)])), draw(pick([1, 2])), draw(pick([1, 3]))
+    queries, keys, features, width = (
+        draw(pick(sides[:7])),
+        draw(pick([*sides, 0])),
+        *(draw(pick(sides[:7])) for _ in "kv"),
+    )
+    dtype, scores = draw(pick(FLOATS)), (*batch, heads * group, queries, keys)
+    shared = [draw(pick([size, size, 1])) for size in batch]
+    sizes = (*scores[:-1], features), (*shared, heads, keys, features), (*shared, heads, keys, width)
+    words = [f"{name}={draw(tensors(shape, dtype, place))}" for name, shape in zip("qkv", sizes, strict=True)]
+    if kind := draw(pick(["", "bool", dtype])):
+        mask = [draw(pick([size, size, 1])) for size in scores[draw(st.integers(0, len(scores) - 1)) :]]
+        words.append(f"mask={draw(tensors(mask, kind, place))}")
+    if length := draw(pick(["", str(keys // 2), "tensor"])):
+        words.append(f"length={draw(tensors(batch, 'int32', place)) if length == 'tensor' else length}")
+    return f"attention {' '.join(words)} causal={draw(pick(['false', 'true']))}"
+
+
+FAMILIES = {
+    family.__name__: family
+    for family in (
+        elementwise,
+        reduction,
+        axis_norm,
+        channel_norm,
+        movement,
+        product,
+        conv,
+        pool,
+        resizing,
+        order,
+        indexing,
+        attention,
+    )
+}
+#: Those that are nothing but launches of programs.
+LOWERED = [name for name in FAMILIES if name != "attention"]
 
 
 def result_of(text):
@@ -207,6 +318,13 @@ def result_of(text):
     except (TypeError, ValueError) as error:
         assert str(error).startswith(f"{text.split()[0]}: "), "only a rule of the op may refuse a draw"
         reject()
+
+
+def outputs(draw, text, shape, dtype, place):
+    """An `out` for the result, and one for each further result."""
+    further = dp.describe(text.partition(" post=")[0], impl="reference").problem.results[1:]
+    wanted = [(shape, dtype), *((desc.shape, desc.dtype) for desc in further)]
+    return "".join(f" out={draw(tensors(*own, place, written=True))}" for own in wanted)
 
 
 @st.composite
@@ -228,7 +346,7 @@ def problems(draw, family, place="", most=200_000):
                 operand = draw(broadcastable(result.shape, "float32", place))
                 text += f" post={step} " + draw(pick([f"b={operand}", f"a={operand} b=result"]))
     if draw(st.integers(0, 3)) == 2 and not text.startswith("reorder"):
-        text += f" out={draw(tensors(result.shape, result.dtype, place, written=True))}"
+        text += outputs(draw, text, result.shape, result.dtype, place)
     return text
 
 
@@ -271,8 +389,9 @@ def graphs(draw, family, place="", most=200_000):
             if draw(st.integers(0, 3)) == 2:
                 text += f" store={draw(tensors(shape, 'float32', draw(pick([place, ''])), written=True))}"
             reach += 1
-    if draw(st.booleans()) and not text.startswith("reorder"):
-        text += f" out={draw(tensors(shape, dtype, place, written=True))}"
+    # After a view, an op that works in place has no room for its result.
+    if OPS[text.split()[0]].updates or (draw(st.booleans()) and not text.startswith("reorder")):
+        text += outputs(draw, text, shape, dtype, place)
     return text
 
 

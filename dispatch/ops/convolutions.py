@@ -162,7 +162,9 @@ _CONV2D = _convolution(
 )
 _CONV3D = _convolution("conv3d", "x=f32:2x7x5x9x7:nhwc weight=f32:24x7x3x3x2:const bias=f32:24 padding=1 post=relu")
 _CONV_TRANSPOSE1D = _convolution(
-    "conv_transpose1d", "x=f32:2x19x117 weight=f32:19x24x7:const bias=f32:24 stride=3 padding=2 post=relu"
+    "conv_transpose1d",
+    "x=f32:2x19x117 weight=f32:19x24x7:const bias=f32:24 stride=3 padding=2 post=relu",
+    "x=f32:2x19x117 weight=f32:19x3x7 stride=3 padding=2",
 )
 _CONV_TRANSPOSE2D = _convolution(
     "conv_transpose2d",

@@ -1,6 +1,7 @@
 """`Tensor`: blocked, on a device, or constant."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,19 +9,15 @@ import numpy as np
 from dispatch.core import arrays, dlpack
 from dispatch.core.desc import HOST, Shape, TensorDesc, integer, layout_order
 from dispatch.core.device import Stored
+from dispatch.core.dtypes import real_dtype
 from dispatch.core.errors import IndexOutOfRange
 from dispatch.core.op import FUNCTIONS
 from dispatch.impls.backends import BACKENDS
-from dispatch.tensor import devices, transfers
+from dispatch.tensor import devices, numpy_functions, transfers
 from dispatch.tensor.operands import coerce, desc_of
 
 #: The widest access of a kernel on a device.
 ALIGNMENT = 16
-
-_OPERATOR_UFUNCS = (
-    *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "power", "matmul"),
-    *("less", "less_equal", "greater", "greater_equal", "equal", "not_equal"),
-)
 
 
 def _overrides_ufuncs(value: Any) -> bool:
@@ -58,6 +55,14 @@ def _logical(op: str) -> Callable[..., Any]:
     return method
 
 
+def _method(op: str) -> Callable[..., Any]:
+    def method(self: "Tensor", *args: Any, **options: Any) -> Any:
+        return FUNCTIONS[op](self, *args, **options)
+
+    method.__name__, method.__doc__ = op, f"`dispatch.{op}` of this tensor."
+    return method
+
+
 class Tensor(Stored):
     """What an array cannot be: blocked, on a device, or constant. `np.asarray` gives its logical values.
 
@@ -90,6 +95,11 @@ class Tensor(Stored):
         return self.desc.size
 
     @property
+    def nbytes(self) -> int:
+        """The bytes of its elements, pad lanes included."""
+        return self.desc.nbytes
+
+    @property
     def T(self) -> Any:
         return FUNCTIONS["transpose"](self)
 
@@ -101,6 +111,28 @@ class Tensor(Stored):
 
     def astype(self, dtype: Any) -> Any:
         return FUNCTIONS["astype"](self, dtype)
+
+    def copy(self) -> Any:
+        """The same values in new memory that can be written, in the same layout and on the same device."""
+        return self.astype(self.dtype)
+
+    def to(self, device: Any = None, dtype: Any = None) -> Any:
+        """On that device and in that type, as `to_device` and `astype` give it. A type may also come first, alone."""
+        if dtype is None and _names_a_dtype(device):
+            device, dtype = None, device
+        is_same = dtype is None or real_dtype(dtype, "to: dtype") == self.dtype
+        converted = self if is_same else self.astype(dtype)
+        return converted if device is None else to_device(converted, device)
+
+    def numpy(self) -> np.ndarray:
+        """A copy of its logical values, as an array."""
+        return dlpack.exportable(self.__array__(copy=True))
+
+    def tolist(self) -> Any:
+        return self._values().tolist()
+
+    sum, prod, mean, var, std, cumsum = map(_method, ("sum", "prod", "mean", "var", "std", "cumsum"))
+    max, min, argmax, argmin, any, all = map(_method, ("max", "min", "argmax", "argmin", "any", "all"))
 
     def view_as(self, desc: TensorDesc, shift: int = 0) -> "Tensor":
         """The same memory under another description, starting `shift` elements further on."""
@@ -139,16 +171,30 @@ class Tensor(Stored):
         return np.array(self._values(), dtype, copy=copy is not False if desc.device == HOST else None)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        """So that `array + tensor` stays on the device and `array += tensor` in place. NumPy does the rest itself."""
         outputs = options.get("out", ())
         if any(map(_overrides_ufuncs, (*inputs, *outputs))):
             return NotImplemented
-        if method == "__call__" and ufunc.__name__ in _OPERATOR_UFUNCS and options.keys() <= {"out"}:
-            return FUNCTIONS[ufunc.__name__.replace("power", "pow")](*inputs, out=next(iter(outputs), None))
+        device, ours = numpy_functions.device_of((*inputs, *outputs)), numpy_functions.our_ufunc(ufunc)
+        is_ours = device != HOST or ufunc.__name__ in numpy_functions.OPERATORS
+        if ours and is_ours and method == "__call__" and options.keys() <= {"out"}:
+            return ours(*inputs, out=next(iter(outputs), None))
         if any(isinstance(value, Tensor) for value in (*outputs, *inputs[: method == "at"])):
             return NotImplemented
-        values = {name: np.asarray(value) if name == "where" else value for name, value in options.items()}
-        return getattr(ufunc, method)(*(x._values() if isinstance(x, Tensor) else x for x in inputs), **values)
+        return numpy_functions.through_the_host(getattr(ufunc, method), inputs, options, partial(_placed, device))
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        if not all(issubclass(kind, Tensor | np.ndarray) for kind in types):
+            return NotImplemented
+        if function in (np.shape, np.ndim, np.size):
+            return function(
+                np.broadcast_to(False, self.shape), *args[1:], **{k: v for k, v in options.items() if k != "a"}
+            )
+        device = numpy_functions.device_of((*args, *options.values()))
+        if (device != HOST or function is np.transpose) and (ours := numpy_functions.our_call(function, args, options)):
+            return ours()
+        # An array's own method runs NumPy's code, without asking any tensor that is left in another kind of sequence.
+        plain = partial(np.empty(0).__array_function__, function, (np.ndarray,))
+        return numpy_functions.through_the_host(lambda *a, **k: plain(a, k), args, options, partial(_placed, device))
 
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
         """Always a copy on the host. Consumers may write even to memory that is marked read-only, as a constant's."""
@@ -294,6 +340,17 @@ class Tensor(Stored):
 
     def __abs__(self) -> Any:
         return FUNCTIONS["abs"](self)
+
+
+def _placed(device: str, array: np.ndarray) -> Any:
+    return to_device(array, device) if device != HOST else array if array.flags.writeable else array.copy()
+
+
+def _names_a_dtype(value: Any) -> bool:
+    """A device is None, a number, a pyopencl object or a name, which a short one such as "b" could be a part of."""
+    if isinstance(value, str):
+        return value in np.sctypeDict or value == "bfloat16"
+    return isinstance(value, np.dtype | type) or type(value).__name__ == "dtype"
 
 
 def _for_caller(data: np.ndarray, desc: TensorDesc) -> Any:

@@ -250,3 +250,80 @@ def stale_cache(ops: Any) -> None:
     weight *= 4
     expect(ops.layer_norm(x, weight, eps=3), [[-2, 2]], 1e-6)
     expect(ops.layer_norm(x.astype(np.float16), weight, eps=3), [[-2, 2]], dtype=np.float16)
+
+
+def _attention_inputs(queries: int, keys: int) -> list[np.ndarray]:
+    random = np.random.default_rng(0)
+    return [random.standard_normal((2, count, 40), np.float32) for count in (queries, keys, keys)]
+
+
+def _softmax_attention(q: np.ndarray, k: np.ndarray, v: np.ndarray) -> np.ndarray:
+    weights = np.exp(np.einsum("hqf,hkf->hqk", q, k, dtype=float) / math.sqrt(q.shape[-1]))
+    return np.einsum("hqk,hkf->hqf", weights / weights.sum(-1, keepdims=True), v)
+
+
+@case("attention")
+def stale_keys_leak(ops: Any) -> None:
+    q, k, v = _attention_inputs(4, 700)
+    k[:, 333:] = v[:, 333:] = NAN
+    expect(ops.attention(q, k, v, length=333), _softmax_attention(q, k[:, :333], v[:, :333]), 1e-5)
+
+
+@case("attention")
+def running_maximum_of_nothing(ops: Any) -> None:
+    q, k, v = _attention_inputs(4, 700)
+    expected, mask = _softmax_attention(q, k[:, 500:], v[:, 500:]), np.tile(np.arange(700) >= 500, (4, 1))
+    mask[3] = expected[:, 3] = 0
+    expect(ops.attention(q, k, v, mask), expected, 1e-5)
+    # A weight of 0 times these would be NaN.
+    k[:, 490:500], v[:, 480:500] = NAN, INF
+    expect(ops.attention(q, k, v, mask), expected, 1e-5)
+
+
+@case("attention")
+def large_scores(ops: Any) -> None:
+    q, v = np.full((1, 4, 64), 200, np.float16), np.arange(256, dtype=np.float16).reshape(1, 4, 64)
+    expect(ops.attention(q, q, v), np.broadcast_to(np.arange(96, 160), q.shape), dtype=np.float16)
+
+
+@case("cumsum")
+def a_scan_drifts(ops: Any) -> None:
+    # Added one by one in float32, these are off by a thousandth at the end.
+    tenths = np.full(1 << 17, 0.1, np.float32)
+    expect(ops.cumsum(tenths, 0), np.arange(1, tenths.size + 1) * float(tenths[0]), 1e-5)
+
+
+@case("topk")
+def ties_and_nan(ops: Any) -> None:
+    values, indices = ops.topk(f32([1, 3, NAN, 3]), 3)
+    expect(values, [NAN, 3, 3])
+    expect(indices, [2, 1, 3], dtype=np.int64)
+    expect(ops.topk(f32([-0.0, -NAN, 0, NAN]), 4)[1], [1, 3, 0, 2], dtype=np.int64)
+
+
+@case("interpolate")
+def rounded_coordinates(ops: Any) -> None:
+    seven = ops.interpolate(f32([[[1, 2, 3]]]), 7)
+    expect(seven, [[[1, 1, 1, 2, 2, 3, 3]]])
+    expect(ops.interpolate(seven, 3), [[[1, 1, 2]]])
+    expect(ops.interpolate(f32([[[[0.1]]]]), (3, 5), mode="bilinear"), np.full((1, 1, 3, 5), 0.1))
+
+
+@case("pad")
+def padding_beyond_the_size(ops: Any) -> None:
+    expect(ops.pad(f32([1, 2, 3]), 5, mode="reflect"), [2, 1, 2, 3, 2, 1, 2, 3, 2, 1, 2, 3, 2])
+
+
+@case("conv_transpose2d")
+def gaps_are_left_unwritten(ops: Any) -> None:
+    out = np.full((1, 1, 5, 5), NAN, np.float32)
+    ops.conv_transpose2d(
+        np.ones((1, 2, 2, 2), np.float32), np.ones((2, 1, 2, 2), np.float32), f32([0.5]), stride=3, out=out
+    )
+    expect(out[0, 0], 0.5 + 2 * np.outer([1, 1, 0, 1, 1], [1, 1, 0, 1, 1]))
+
+
+@case("put_along_axis")
+def equal_indices_race(ops: Any) -> None:
+    indices, values = np.arange(3000).reshape(1, -1) % 3, np.arange(3000, dtype=np.float32).reshape(1, -1)
+    expect(ops.put_along_axis(np.zeros((1, 4), np.float32), indices, values, 1), [[2997, 2998, 2999, 0]])

@@ -28,7 +28,6 @@ from dispatch.impls.ir.expr import (
     fma,
     mad,
     polynomial,
-    rarely,
     select,
 )
 
@@ -140,7 +139,7 @@ def log(x: Expr) -> Expr:
     fraction, tiny = _format(x)[0], float(np.finfo(x.dtype).tiny)
     special = select(x.eq(0), -math.inf, select(x < 0, math.nan, x))
     unusual = select((x > 0) & (x < tiny), _log_of_normal(x * 2.0**fraction, fraction), special)
-    return rarely(~((x >= tiny) & (x < math.inf)), unusual, _log_of_normal(x, 0))
+    return _rarely(~((x >= tiny) & (x < math.inf)), unusual, _log_of_normal(x, 0))
 
 
 def log1p(x: Expr) -> Expr:
@@ -153,6 +152,11 @@ def log1p(x: Expr) -> Expr:
 def tanh(x: Expr) -> Expr:
     t = decay_m1(abs(x) * -2)
     return copysign(t / (t + 2), x)
+
+
+def _rarely(condition: Expr, slow: Expr, usual: Expr) -> Expr:
+    """A select whose first branch is computed only when some lane needs it."""
+    return Expr("rarely", (condition, slow, usual), usual.dtype)
 
 
 def _libm(name: str, *args: Expr) -> Expr:
@@ -169,7 +173,7 @@ def _sine(x: Expr, name: str) -> Expr:
     sign = cast(bits(rounded), I32) << 31
     sign = sign ^ (bits(x) & -(2**31)) if name == "sin" else sign
     value = mad(r * (r * r), polynomial(r * r, _SIN), r)
-    return rarely(abs(x) > 2.0**20, _libm(name, x), bitcast(bits(at_least(at_most(value, 1), -1)) ^ sign, F32))
+    return _rarely(abs(x) > 2.0**20, _libm(name, x), bitcast(bits(at_least(at_most(value, 1), -1)) ^ sign, F32))
 
 
 def tan(x: Expr) -> Expr:
@@ -185,7 +189,7 @@ def tan(x: Expr) -> Expr:
     bottom = polynomial(square, (1, -5 / 11, 2 / 99, -1 / 10395))
     is_odd = (cast(bits(rounded), I32) & 1).ne(0)
     value = select(is_odd, -bottom, top) / select(is_odd, top, bottom)
-    return rarely(abs(x) > 2.0**20, _libm("tan", x), select(x.eq(0), x, value))
+    return _rarely(abs(x) > 2.0**20, _libm("tan", x), select(x.eq(0), x, value))
 
 
 def atan(x: Expr) -> Expr:
@@ -230,10 +234,10 @@ def with_small_powers(a: Expr, b: Expr, general: Expr) -> Expr:
         # Squares that are not needed could be subnormal, which is slow.
         factor = select(halves >= 2 * bit, factor, 1)
         factor = factor * factor
-    value = rarely((halves & 1).ne(0), abs(value * apply("sqrt", select(a.eq(-math.inf), math.inf, a))), value)
+    value = _rarely((halves & 1).ne(0), abs(value * apply("sqrt", select(a.eq(-math.inf), math.inf, a))), value)
     # A reciprocal may be in range where the power itself is not.
     is_lost = (b < 0) & ((abs(value) < float(np.finfo(a.dtype).tiny)) | abs(value).eq(math.inf))
-    return rarely(~is_small | is_lost, general, rarely(b < 0, 1 / value, value))
+    return _rarely(~is_small | is_lost, general, _rarely(b < 0, 1 / value, value))
 
 
 def power(a: Expr, b: Expr) -> Expr:
@@ -253,7 +257,7 @@ def fmod(a: Expr, b: Expr) -> Expr:
     # While the quotient is a small whole number it is right or one too high, and the fused product is exact.
     rest = fma(-quotient, bottom, top)
     usual = copysign(select(rest < 0, rest + bottom, rest), a)
-    return rarely(~((quotient < 2.0 ** _format(a)[0]) & (bottom < math.inf)), _libm("fmod", a, b), usual)
+    return _rarely(~((quotient < 2.0 ** _format(a)[0]) & (bottom < math.inf)), _libm("fmod", a, b), usual)
 
 
 def widen(half: Expr) -> Expr:

@@ -5,7 +5,7 @@ The operations that a back end has to provide:
 - leaves: const, load, sample, index, count, param, and fold (see program.py)
 - arithmetic: add sub mul neg abs, div (correctly rounded), ratio (may be a few ULP off), mad (may be fused),
   fma (fused), sqrt rsqrt floor ceil trunc rint copysign, quot (of integers, truncated), ipow
-- logic: lt le eq ne select rarely and or xor not shl shr
+- logic: lt le eq ne select and or xor not shl shr
 - types: convert, bitcast, and widen and narrow for the two half types
 - functions: exp expm1 log log1p sin cos tan atan tanh erf pow fmod, and the special forms in approximations.py
 - gather, keep and checked, and scan, ranks and scatter (see program.py)
@@ -80,11 +80,6 @@ def apply(op: str, *args: Any, dtype: np.dtype | None = None, value: Any = None)
 def select(condition: Expr, yes: Any, no: Any) -> Expr:
     yes, no = _alike((yes, no))
     return Expr("select", (condition, yes, no), yes.dtype)
-
-
-def rarely(condition: Expr, slow: Expr, usual: Expr) -> Expr:
-    """A select whose first branch may be left out where no lane needs it."""
-    return Expr("rarely", (condition, slow, usual), usual.dtype)
 
 
 def mad(a: Any, b: Any, c: Any) -> Expr:

@@ -253,14 +253,6 @@ class Program:
         return operations(self, (True,) * len(self.slots))
 
 
-def _usual(program: Program) -> list[Expr]:
-    needed = set(program.roots())
-    for node in reversed(program.nodes):
-        if node in needed:
-            needed.update(node.args[::2] if node.op == "rarely" else node.args)
-    return [node for node in program.nodes if node in needed]
-
-
 @lru_cache(maxsize=4096)
 def operations(program: Program, varying: tuple[bool, ...]) -> tuple[int, int]:
     """A rough count of the instructions for each element and for each row, given the slots that change along a row."""
@@ -274,8 +266,7 @@ def operations(program: Program, varying: tuple[bool, ...]) -> tuple[int, int]:
         own = node.op == "scan" or (node.op in ("load", "index", "gather") and varying[node.value])
         if own or any(arg in varies and not is_fold(arg) for arg in node.args):
             varies.add(node)
-    # What only a rare branch needs costs next to nothing.
-    for node in _usual(program):
+    for node in program.nodes:
         is_plain = node.op in ("gather", "scatter") and node.args[node.op == "scatter"] not in varies
         counts[node not in varies] += (1 if is_plain else _WEIGHTS.get(node.op, 1)) + is_fold(node)
     return counts[0], counts[1]

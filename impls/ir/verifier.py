@@ -50,7 +50,7 @@ def _has_right_types(node: Expr) -> bool:
         return len(given) == 1 and dtype not in (BOOL, given[0])
     if op in ("lt", "le", "eq", "ne"):
         return len(given) == 2 and given[0] == given[1] and dtype == BOOL
-    if op in ("select", "rarely", "checked"):
+    if op in ("select", "checked"):
         return given == ([dtype, BOOL] if op == "checked" else [BOOL, dtype, dtype])
     arities = _ON_ALL | (_ON_FLOATS if node.is_float else _ON_INTEGERS)
     return op in arities and given == [dtype] * arities[op]

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from operator import add
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -14,6 +15,11 @@ from dispatch.impls.lowering.epilogue import step_views
 from dispatch.impls.lowering.images import Guards, Reach
 from dispatch.impls.lowering.lowered import Lowered, Views
 from dispatch.impls.lowering.views import View
+
+#: Half of the widest vector.
+FEW_OUTPUTS = 8
+#: The longest sum that every tile takes in one piece.
+MOST_INPUTS = 1 << 13
 
 
 class Contraction(NamedTuple):
@@ -125,21 +131,63 @@ def margins(lowered: Lowered) -> list[tuple[int, int]]:
     return found
 
 
+def _factors(lowered: Lowered, image: View | None, weights: View | None) -> tuple[View, View, int]:
+    """Over (batch, group, input, *pixels) and (group, input, output, *taps). And the inputs of a group."""
+    groups, shape = lowered.attrs["groups"], lowered.descs[1].shape
+    inputs = shape[0] // groups if is_transposed(lowered) else shape[1]
+    x = (image or images.view_in_nchw(lowered, lowered.operand(0))).split(1, inputs)
+    w = (weights or lowered.operand(1)).split(0, shape[0] // groups)
+    return x, w if is_transposed(lowered) else w.placed((0, 2, 1, *range(3, len(shape) + 1)), len(shape) + 1), inputs
+
+
 def of_conv(lowered: Lowered, image: View | None = None, weights: View | None = None) -> list[Contraction]:
     """Each is over the batch, group and output channel, the outputs and the phases along each axis, and then the input
     channel and the taps along each axis. `image` stands for operand 0, in the order of `in_nchw` and with zeros in its
     `margins`, and `weights` for operand 1.
     """
+    return _windowed(lowered, *_factors(lowered, image, weights), is_padded=image is not None)
+
+
+def has_few_outputs(lowered: Lowered) -> bool:
+    """Whether a transposed convolution has too few output channels to fill a tile, and `by_taps` takes little memory."""
+    if not is_transposed(lowered):
+        return False
+    inputs, outputs, *window = lowered.descs[1].shape
+    return (
+        outputs <= FEW_OUTPUTS
+        and outputs < outputs * math.prod(window) <= 4 * inputs // lowered.attrs["groups"] <= 4 * MOST_INPUTS
+    )
+
+
+def by_taps(lowered: Lowered, image: View | None = None) -> tuple[Contraction, list[Contraction]]:
+    """A transposed convolution in two steps: a product whose columns are all taps of all output channels, stored in the
+    view "partial", and sums of its elements, as their one factor.
+    """
+    x, w, inputs = _factors(lowered, image, None)
+    (batch, _, *sizes), (_, outputs, *window) = images.in_nchw(lowered, lowered.descs[0].shape), lowered.descs[1].shape
+    shape, count = (batch, lowered.attrs["groups"], outputs, *window, *sizes), len(sizes)
+    partial, rank = lowered.scratch(shape, lowered.step.accumulator), len(shape) + 1
+    views: Views = {
+        0: x.placed((0, 1, -1, *range(3 + count, rank - 1)), rank),
+        1: w.placed((1, -1, *range(2, 3 + count)), rank),
+        "partial": partial.placed(range(rank - 1), rank),
+    }
+    pixels = replace(partial, strides=(*partial.strides[:2], 0, *partial.strides[-count:]))
+    sums = _windowed(lowered, pixels, View(partial.buffer, 0, (0, 0, *partial.strides[2:-count])), 1, is_padded=False)
+    for space in sums:
+        at, tap = space.views[0], space.views[1]
+        space.views[0] = View(at.buffer, at.offset + tap.offset, tuple(map(add, at.strides, tap.strides)))
+    return Contraction((*shape, inputs), (rank - 1,), views), sums
+
+
+def _windowed(lowered: Lowered, x: View, w: View, inputs: int, is_padded: bool) -> list[Contraction]:
     groups, (batch, channels, *_) = lowered.attrs["groups"], images.in_nchw(lowered, lowered.problem.result.shape)
-    (_, inputs, *sizes), transposed = images.in_nchw(lowered, lowered.descs[0].shape), is_transposed(lowered)
-    count, inputs, channels = len(sizes), inputs // groups, channels // groups
+    sizes, transposed = images.in_nchw(lowered, lowered.descs[0].shape)[2:], is_transposed(lowered)
+    count, channels = len(sizes), channels // groups
     inner, rank = 3 + 2 * count, 4 + 3 * count
     axes = [(3 + count + n, 3 + n, inner + 1 + n) for n in range(count)]
-
-    x = (image or images.view_in_nchw(lowered, lowered.operand(0))).split(1, inputs)
-    w = (weights or lowered.operand(1)).split(0, inputs if transposed else channels)
     pixels = replace(x, strides=x.strides[:3]).placed((0, 1, inner), rank)
-    taps = replace(w, strides=w.strides[:3]).placed((1, inner, 2) if transposed else (1, 2, inner), rank)
+    taps = replace(w, strides=w.strides[:3]).placed((1, inner, 2), rank)
     outputs = {name: view.split(1, channels) for name, view in images.outputs(lowered).items()}
 
     spaces = []
@@ -163,7 +211,7 @@ def of_conv(lowered: Lowered, image: View | None = None, weights: View | None = 
         views[1] = images.through_windows(
             taps, w.strides[3:], [Reach(0, part.tap[0], own[::2], part.tap[1:]) for _, own, part in each]
         )
-        guards, positions = images.guard_views([] if image else images.guarded(reaches, shape), shape)
+        guards, positions = images.guard_views([] if is_padded else images.guarded(reaches, shape), shape)
         spaces.append(Contraction(shape, tuple(range(inner, rank)), views | positions, guards))
     return spaces
 

@@ -80,11 +80,11 @@ class Guards(NamedTuple):
         unsigned = np.dtype(f"u{self.dtype.itemsize}")
         return reduce(and_, [cast(at, unsigned) < cast(size, unsigned) for at, size in self.positions(program)])
 
-    def read(self, program: OpProgram, outside: Expr) -> Expr:
+    def read(self, program: OpProgram, outside: Expr, stored: np.dtype | None = None) -> Expr:
         """The element of operand 0 in the type of `outside`, or that where there is none."""
+        dtype = program.signature.dtypes[0] if stored is None else stored
         if not self.count:
-            return cast(program.raw(0), outside.dtype)
-        dtype = program.signature.dtypes[0]
+            return cast(program.load(0, dtype), outside.dtype)
         program.slot(0, dtype, "gather")
         inside = self.inside(program)
         value = cast(program.load_if(0, dtype, inside), outside.dtype)

@@ -110,6 +110,29 @@ def epilogue(signature: Signature) -> Program:
 
 
 @memoised
+def partial_epilogue(signature: Signature) -> Program:
+    """From the slot "product" to the slot "partial"."""
+    program = OpProgram(signature)
+    program.slot("partial", program.accumulator, "store")
+    program.store("partial", program.load("product", program.accumulator))
+    return program
+
+
+@memoised
+def _taps_program(signature: Signature, guards: Guards) -> Program:
+    program = OpProgram(signature)
+    program.stores_elements = False
+    term = guards.read(program, const(0, program.accumulator), program.accumulator)
+    return with_bias(program, program.stage().fold("sum", term))
+
+
+def add_up_taps(lowered: Lowered, sums: Sequence[Contraction]) -> None:
+    """The second step of `contractions.by_taps`."""
+    for shape, reduced, views, guards in without_empty_sums(lowered, sums):
+        lowered.launch(_taps_program(lowered.signature, guards), shape, views, reduced)
+
+
+@memoised
 def _program(signature: Signature, role: str, factors: Shape = (), guards: Guards | None = None) -> Program:
     """`role` is "whole", "pieces", "merge", "empty", or "single" for one term. The first of `factors` leads."""
     program = OpProgram(signature)

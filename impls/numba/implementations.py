@@ -140,7 +140,8 @@ class Streaming(Threaded):
         if table.has_own_skeleton(problem):
             return scheduling.attending(planned.own, planned.arrangements, self.threads)
         # A result that cannot stay in the cache would only push out what could, and be read before it is overwritten.
-        streams = problem.result.nbytes > host.facts().l3_bytes / 2
+        streams = sum([desc.nbytes for desc in problem.tensors]) > 1.5 * host.facts().l3_bytes
+        streams = streams and problem.result.nbytes > host.facts().l3_bytes / 2 and not problem.updates
         return scheduling.schedule_of(planned.own, self.threads, planned.arrangements, streams)
 
 

@@ -7,7 +7,7 @@ from dispatch.core.schedule import FLAG, Action, CpuLaunch, Once, Schedule
 from dispatch.impls.lowering.lowered import Launches, Packing
 from dispatch.impls.numba.planning import arrange, attention, matrix, winograd
 from dispatch.impls.numba.planning.arrange import Arrangement
-from dispatch.impls.numba.planning.matrix import Tiling
+from dispatch.impls.numba.planning.matrix import Products, Tiling
 from dispatch.impls.numba.planning.winograd import Patches
 from dispatch.impls.numba.runtime import kernels
 
@@ -22,7 +22,8 @@ def program_launch(arranged: Arrangement, threads: int, streams: bool = False) -
         # A cache line that is written partly past the cache and partly through it is slower than either.
         stored = program.stores[-1][0]
         stretch = min(arranged.piece, arranged.run.size) * arranged.variant.period * program.itemsizes[stored]
-        in_lines = stretch >= 4096 or (stretch % 128 == 0 and arranged.run.size % 32 == 0)
+        pitch = arranged.rows.strides[stored] * program.itemsizes[stored]
+        in_lines = stretch >= 4096 or (stretch % 128 == pitch % 64 == 0 and arranged.run.size % 32 == 0)
         streams = in_lines and launch.buffers[stored] >= 0 and program.operations[0] < 32
     return CpuLaunch(
         launch.buffers,
@@ -64,9 +65,10 @@ def _tile(tiling: Tiling, threads: int) -> CpuLaunch:
     return CpuLaunch(buffers, kernels.named("tile", "run_tasks"), table, tasks, min(threads, tasks), workspace)
 
 
-def tiled(lowered: Launches, tilings: Sequence[Tiling], before: Sequence[Arrangement], threads: int) -> Schedule:
-    steps = [program_launch(arranged, threads) for arranged in before]
-    return _with_steps(lowered, [*steps, *[_tile(tiling, threads) for tiling in tilings]], threads)
+def tiled(whole: Products, tilings: Sequence[Tiling], others: Sequence[Arrangement], threads: int) -> Schedule:
+    steps = [program_launch(arranged, threads) for arranged in others]
+    steps[whole.before : whole.before] = [_tile(tiling, threads) for tiling in tilings]
+    return _with_steps(whole.lowered, steps, threads)
 
 
 def by_winograd(patches: Patches, before: Sequence[Arrangement], threads: int) -> Schedule:

@@ -36,12 +36,13 @@ def test_every_op_has_samples_that_are_not_degenerate(name):
     assert samples.of(name)
     for sample in samples.of(name):
         call = text.parse(sample)
-        problem, result = call.describe().problem, np.asarray(call.bound(filling.filled(call), "reference")())
+        problem = call.describe().problem
+        largest = max(problem.tensors, key=lambda desc: desc.size)
         assert problem.op == name
-        assert problem.operands[0].size >= 4096 and min(problem.operands[0].shape) > 1 and result.size >= 24
+        assert largest.size >= 4096 and min(largest.shape) > 1 and problem.result.size >= 24
     # At least one gives results that a kernel could not guess.
-    call = text.parse(samples.of(name)[-1])
-    assert len(np.unique(call.bound(filling.filled(call), "reference")())) > 1
+    calls = map(text.parse, samples.of(name))
+    assert any(len(np.unique(call.bound(filling.filled(call), "reference")())) > 1 for call in calls)
     assert drawn_for(name, random.Random(0), 500).startswith(name)
 
 

@@ -9,8 +9,9 @@ import pytest
 from conftest import ROOT
 
 import dispatch as dp
+from dispatch.eager import cache
 from docs import op_table
-from examples import preprocess, resnet18, transformer
+from examples import preprocess, resnet18, smollm2
 
 PAGES = [
     path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))) if "```python" in path.read_text()
@@ -29,7 +30,8 @@ def test_the_table_of_ops_is_the_registrys():
 def test_every_package_that_is_imported_is_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     declared = {
-        re.split("[>=]", line)[0] for line in (*project["dependencies"], *project["optional-dependencies"]["plot"])
+        re.split("[>=]", line)[0]
+        for line in (*project["dependencies"], *(project["optional-dependencies"][n][0] for n in ("plot", "pytest")))
     }
     source = "\n".join(
         p.read_text() for name in ("dispatch", "impls", "heuristics") for p in (ROOT / name).rglob("*.py")
@@ -47,12 +49,41 @@ def test_preprocessing(family):
     np.testing.assert_allclose(x, (np.moveaxis(images, -1, 1) - preprocess.MEAN) * preprocess.SCALE, rtol=1e-3)
 
 
-def test_a_decode_loop_stays_on_the_device(device, monkeypatch):
-    expected, reads, read = transformer.decode("cpu"), [], device.read
-    monkeypatch.setattr(device, "read", lambda *args: reads.append(read(*args)))
-    with dp.force("opencl"):
-        np.testing.assert_allclose(transformer.decode(None), expected, atol=3e-3)
-    assert len(reads) == 1
+SMALL_LLAMA = {
+    **{"hidden_size": 96, "num_attention_heads": 6, "num_key_value_heads": 2, "num_hidden_layers": 2},
+    **{"rms_norm_eps": 1e-5, "rope_theta": 10_000.0, "max_position_embeddings": 30, "eos_token_id": -1},
+}
+
+
+def small_llama(device):
+    random = np.random.default_rng(0)
+    rows = {"self_attn.q": 96, "self_attn.k": 32, "self_attn.v": 32, "self_attn.o": 96, "mlp.gate": 96, "mlp.up": 96}
+    shapes = {"model.embed_tokens": (50, 96), "model.norm": (96,)}
+    for n in range(2):
+        shapes |= {f"model.layers.{n}.{name}_proj": (count, 96) for name, count in (rows | {"mlp.down": 96}).items()}
+        shapes |= {f"model.layers.{n}.{name}_layernorm": (96,) for name in ("input", "post_attention")}
+    weights = {f"{name}.weight": random.standard_normal(shape) / 3 for name, shape in shapes.items()}
+    return smollm2.Llama(SMALL_LLAMA, weights, device)
+
+
+def test_decoding_is_the_same_problems_for_every_token():
+    with dp.force("reference"):
+        tokens = small_llama("cpu").generate([3, 1, 4, 1, 5], 9)
+        first, primitives = [next(tokens), next(tokens)], set(cache.primitives)
+        answer = [*first, *tokens]
+        assert set(cache.primitives) == primitives and len(set(answer)) > 4
+        # The cache holds what a longer prompt would have put there.
+        assert next(small_llama("cpu").generate([3, 1, 4, 1, 5, *answer[:-1]], 1)) == answer[-1]
+
+
+def test_decoding_reads_only_the_tokens_from_a_device(device, monkeypatch):
+    with dp.force("reference"):
+        expected = [*small_llama("cpu").generate([3], 6)]
+    reads, read = [], device.read
+    monkeypatch.setattr(device, "read", lambda tensor, *args: reads.append(tensor.desc.size) or read(tensor, *args))
+    with dp.force("opencl:direct"):
+        assert [*small_llama(device.name).generate([3], 6)] == expected
+    assert reads == [1] * 6
 
 
 def narrow_weights():

@@ -43,7 +43,7 @@ def test_the_samples(op, interpreters):
         assert comparing.compare(text.parse(sample), interpreters) == {}, sample
 
 
-@pytest.mark.parametrize("kind", strategies.FAMILIES)
+@pytest.mark.parametrize("kind", strategies.LOWERED)
 @settings(max_examples=25)
 @given(data=st.data())
 def test_random_problems(kind, interpreters, data):
@@ -51,7 +51,7 @@ def test_random_problems(kind, interpreters, data):
     assert comparing.compare(call, interpreters) == {}
 
 
-@pytest.mark.parametrize("kind", strategies.FAMILIES)
+@pytest.mark.parametrize("kind", strategies.LOWERED)
 @settings(max_examples=15)
 @given(data=st.data())
 def test_random_graphs(kind, interpreters, data):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from llvmlite import ir
 
-from dispatch.impls.numba.codegen.hooks import WORD, declared, variable
+from dispatch.impls.numba.codegen.hooks import WORD, declared, least, variable
 from dispatch.impls.numba.codegen.memory import Access, advanced, either, first_lanes, masked_load, write
 from dispatch.impls.numba.codegen.vectors import LANE, any_lane, constant, shuffle, splat
 from dispatch.impls.numba.internals import features
@@ -73,7 +73,12 @@ def gather(access: Access, offsets: ir.Value | None, valid: ir.Value | None) -> 
         return one_by_one()
     # In a resized row the offsets rise slowly, so that two vectors from the first hold all that the lanes want.
     picks = builder.sub(offsets, shuffle(builder, offsets, [0] * lanes))
-    last = shuffle(builder, picks, [lanes - 1] * lanes)
+    if access.count is None:
+        last = shuffle(builder, picks, [lanes - 1] * lanes)
+    else:
+        final = builder.sub(least(builder, access.count, WORD(lanes)), WORD(1))
+        last = splat(builder, builder.extract_element(picks, final), lanes)
+        picks = builder.select(first_lanes(builder, access.count, lanes), picks, last)
     ordered = builder.icmp_unsigned("<=", picks, last)
     near = builder.and_(ordered, builder.icmp_unsigned("<", last, constant(LANE, [2 * lanes] * lanes)))
 

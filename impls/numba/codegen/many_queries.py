@@ -53,6 +53,7 @@ class ManyQueries(Flash):
         row, rows, length = task
         stride = self.field(builder, "q_row")
         self.put(builder, rows, "rows")
+        self.put(builder, advanced(builder, q, builder.add(row, rows), stride), "next queries")
         self.put(builder, advanced(builder, mask, row, self.field(builder, "mask_row")), "mask")
 
         def load(own: ir.Value, start: ir.Value, count: ir.Value) -> ir.Value:
@@ -179,7 +180,7 @@ class ManyQueries(Flash):
 
     def _prefetch(self, builder: ir.IRBuilder, name: str, first: ir.Value, row: ir.Value) -> None:
         address = advanced(builder, first, row, self.field(builder, f"{name}_row"))
-        length = self.field(builder, "features" if name == "k" else "width")
+        length = self.field(builder, "width" if name == "v" else "features")
         with counting(builder, builder.mul(length, WORD(self.operands[name].dtype.itemsize)), 64) as offset:
             memory.prefetch(builder, builder.add(address, offset), locality=2)
 
@@ -246,6 +247,8 @@ class ManyQueries(Flash):
             write(builder, self._at(builder, self.area(builder, "scores"), WORD(0), part), total)
         with counting(builder, self.get(builder, "rows"), self.lanes) as first:
             total = read(builder, advanced(builder, self.area(builder, "scores"), first, self.size), self.kind)
+            with counting(builder, WORD(self.lanes)) as row:
+                self._prefetch(builder, "q", self.get(builder, "next queries"), builder.add(first, row))
             with counting(builder, width, self.lanes) as start:
                 square = []
                 for n in range(self.lanes):

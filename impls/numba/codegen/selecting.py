@@ -4,8 +4,8 @@ Vectors of keys are compared with a bar, below which no key can be among the bes
 one, and raise the bar.
 """
 
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from llvmlite import ir
 
 from dispatch.core.dtypes import I32
 from dispatch.core.table import WORD_BYTES
-from dispatch.impls.ir.expr import Expr, const
+from dispatch.impls.ir.expr import Expr, at_least, at_most, const
 from dispatch.impls.ir.program import NO_POSITION, Program, Stage
 from dispatch.impls.numba.codegen import memory
 from dispatch.impls.numba.codegen.emitter import KERNEL
@@ -21,11 +21,14 @@ from dispatch.impls.numba.codegen.hooks import WORD, counting, declared, entry, 
 from dispatch.impls.numba.codegen.linker import body
 from dispatch.impls.numba.codegen.memory import advanced, read, write
 from dispatch.impls.numba.codegen.rows import RowEmitter
-from dispatch.impls.numba.codegen.vectors import BIT, LANE, Evaluator, element_type, in_step, shuffle, splat
+from dispatch.impls.numba.codegen.vectors import BIT, LANE, Evaluator, any_lane, element_type, in_step, shuffle, splat
+from dispatch.impls.numba.internals import inline
 from dispatch.impls.numba.planning.arrange import DIGITS, OFFERS_BYTES, Variant
 from dispatch.impls.numba.tables import SortState
 
-offer, digits = body("offer"), body("digits")
+offer, above = body("offer"), body("above")
+leading_zeros = hook(lambda builder, word: declared(builder, "llvm.ctlz.i64", WORD, word, BIT(0)))
+digit_of = hook(lambda builder, word, shift: builder.and_(builder.lshr(word, shift), WORD(DIGITS - 1)))
 trailing_zeros = hook(lambda builder, word: declared(builder, "llvm.cttz.i64", WORD, word, BIT(1)))
 sort_state, STATE_BYTES = reader(SortState), SortState.nbytes()
 
@@ -37,32 +40,65 @@ def each_passed(frame: Any, passed: int) -> int:
     return 0
 
 
-def sort_and_cut(frame: Any, address: int) -> int:
-    """A radix sort of the entries, the largest first. It is stable, so equal keys stay in the order of the row."""
+@inline
+def _range_of(state: Any) -> tuple[int, int]:
+    """The lowest key, and the bits that the distances from it have."""
+    low = high = entry(state.entries, 0)
+    for n in range(state.count):
+        low, high = min(low, entry(state.entries, 2 * n)), max(high, entry(state.entries, 2 * n))
+    return low, 64 - leading_zeros(high - low)
+
+
+@inline
+def _count_digits(state: Any, counts: int, low: int, shift: int) -> None:
+    for value in range(DIGITS):
+        poke(counts, value, 0)
+    for n in range(state.count):
+        value = digit_of(entry(state.entries, 2 * n) - low, shift)
+        poke(counts, value, entry(counts, value) + 1)
+
+
+def cut(frame: Any, address: int, exactly: int) -> int:
+    """Drop entries that k others beat, and give the bar for new ones. With `exactly`, sort them and leave k at most.
+
+    As a rule the leading digit of the keys tells enough of them apart. Equal keys stay in the order of the row.
+    """
     state, counts = sort_state(address), address + STATE_BYTES
-    for digit in range(digits(frame)):
-        # The sign bit orders the other way.
-        source, shift, flip = state.entries, 8 * digit, 127 if digit == digits(frame) - 1 else 255
+    entries, count, k = state.entries, state.count, state.k
+    low, bits = _range_of(state)
+    if count > k:
+        shift, value, better = max(bits - 8, 0), DIGITS, 0
+        _count_digits(state, counts, low, shift)
+        while better < k:
+            value -= 1
+            better += entry(counts, value)
+        bar, kept = low + (value << shift), 0
+        for n in range(count):
+            key = entry(entries, 2 * n)
+            poke(entries, 2 * kept, key)
+            poke(entries, 2 * kept + 1, entry(entries, 2 * n + 1))
+            kept += key >= bar
+        state.count = count = kept
+        if not exactly and 2 * kept <= 3 * k:
+            return bar
+        low, bits = _range_of(state)
+    # A radix sort, the largest first.
+    for shift in range(0, bits, 8):
+        _count_digits(state, counts, low, shift)
+        start, source, target = count, state.entries, state.spare
         for value in range(DIGITS):
-            poke(counts, value, 0)
-        for n in range(state.count):
-            value = (entry(source, 2 * n) >> shift & 255) ^ flip
-            poke(counts, value, entry(counts, value) + 1)
-        start, target = 0, state.spare
-        for value in range(DIGITS):
-            count = entry(counts, value)
+            start -= entry(counts, value)
             poke(counts, value, start)
-            start += count
-        for n in range(state.count):
+        for n in range(count):
             key = entry(source, 2 * n)
-            value = (key >> shift & 255) ^ flip
+            value = digit_of(key - low, shift)
             place = entry(counts, value)
             poke(counts, value, place + 1)
             poke(target, 2 * place, key)
             poke(target, 2 * place + 1, entry(source, 2 * n + 1))
         state.entries, state.spare = target, source
-    state.count = lesser(state.count, state.k)
-    return entry(state.entries, 2 * (state.count - 1))
+    state.count = lesser(count, k)
+    return above(frame, entry(state.entries, 2 * (state.count - 1)))
 
 
 class Selecting(RowEmitter):
@@ -84,10 +120,14 @@ class Selecting(RowEmitter):
     def target(self, builder: ir.IRBuilder) -> ir.Value:
         return self.pointer(builder, "row", self.program.stores[0][0])
 
-    def raise_bar(self, builder: ir.IRBuilder, worst: ir.Value) -> None:
-        """Above the worst key that is kept, as an equal one comes later in the row."""
-        is_top = builder.icmp_signed("==", worst, self.key_type(self.limits.max))
-        self.put(builder, builder.select(is_top, worst, builder.add(worst, self.key_type(1))), "bar")
+    def above(self, builder: ir.IRBuilder, worst: ir.Value) -> ir.Value:
+        """The bar for the worst key that is kept. An equal one loses, as it comes later in the row."""
+        is_top = builder.icmp_signed("==", worst, worst.type(self.limits.max))
+        return builder.select(is_top, worst, builder.add(worst, worst.type(1)))
+
+    def first_bar(self, builder: ir.IRBuilder, keys: Sequence[ir.Value]) -> ir.Value | None:
+        """One that at least k of these keys pass, if that is cheap to find."""
+        return None
 
     def roots(self, stage: Stage | None) -> Sequence[Expr]:
         return self.key, self.position
@@ -110,12 +150,18 @@ class Selecting(RowEmitter):
     ) -> None:
         lanes = self.lanes
         evaluators = [self.evaluator(builder, "run", lanes, step, count, stage) for step in steps]
-        bar = splat(builder, self.get(builder, "bar", kind=self.key_type), lanes)
-        masks = [builder.icmp_signed(">=", keys, bar) for keys in in_step(evaluators, self.key)]
-        if count is not None:
-            masks[0] = builder.and_(masks[0], memory.first_lanes(builder, count, lanes))
-        words = [builder.zext(builder.bitcast(mask, ir.IntType(lanes)), WORD) for mask in masks]
-        with builder.if_then(builder.icmp_unsigned("!=", reduce(builder.or_, words), WORD(0)), likely=False):
+        keys, lowest = in_step(evaluators, self.key), self.key_type(self.limits.min)
+
+        def passed() -> list[ir.Value]:
+            bar = splat(builder, self.get(builder, "bar", kind=self.key_type), lanes)
+            masks = [builder.icmp_signed(">=", own, bar) for own in keys]
+            return masks if count is None else [builder.and_(masks[0], memory.first_lanes(builder, count, lanes))]
+
+        with builder.if_then(any_lane(builder, reduce(builder.or_, passed())), likely=False):
+            if count is None:
+                with builder.if_then(builder.icmp_signed("==", self.get(builder, "bar", kind=self.key_type), lowest)):
+                    self.put(builder, self.first_bar(builder, keys) or lowest, "bar")
+            words = [builder.zext(builder.bitcast(mask, ir.IntType(lanes)), WORD) for mask in passed()]
             for node in self.roots(stage):
                 for part, values in enumerate(in_step(evaluators, node)):
                     write(builder, self._offered(builder, node, part * lanes), values)
@@ -139,31 +185,51 @@ class Inserting(Selecting):
 
     def reset_totals(self, builder: ir.IRBuilder, *, stage: Stage | None) -> None:
         evaluate = Evaluator(builder, self.variant.places)
-        unused = memory.first_lanes(builder, self._unused(builder), evaluate.lanes)
-        ends = (self.key.dtype, self.limits.max, self.limits.min), (I32, -1, NO_POSITION)
-        for n, (dtype, *both) in enumerate(ends):
-            self.put(builder, builder.select(unused, *(evaluate(const(end, dtype)) for end in both)), "best", n)
+        self.put(builder, unused := self._unused(builder), "filled")
+        ends = (evaluate(const(end, self.key.dtype)) for end in (self.limits.max, self.limits.min))
+        self.put(builder, builder.select(memory.first_lanes(builder, unused, evaluate.lanes), *ends), "best", 0)
+        self.put(builder, evaluate(const(NO_POSITION, I32)), "best", 1)
         self.put(builder, self.key_type(self.limits.min), "bar")
 
+    def _of(self, builder: ir.IRBuilder, formula: Callable[..., Expr], *keys: ir.Value) -> ir.Value:
+        return Evaluator(builder, keys[0].type.count).of(formula, self.key.dtype, *keys)
+
+    def first_bar(self, builder: ir.IRBuilder, keys: Sequence[ir.Value]) -> ir.Value | None:
+        """The least of the largest keys of k groups or more."""
+        if self.variant.places > self.lanes:
+            return None
+        value = reduce(partial(self._of, builder, at_least), keys)
+        while (size := value.type.count) > 1:
+            halves = (shuffle(builder, value, range(start, start + size // 2)) for start in (0, size // 2))
+            value = self._of(builder, at_least if size > self.variant.places else at_most, *halves)
+        return builder.extract_element(value, LANE(0))
+
     def offer(self, builder: ir.IRBuilder, key: ir.Value, position: ir.Value) -> None:
-        places, best = self.variant.places, self._best(builder)
+        places, best, filled = self.variant.places, self._best(builder), self.get(builder, "filled")
         new = [splat(builder, value, places) for value in (key, position)]
-        behind = [
-            shuffle(builder, own, [places, *range(places - 1)], first) for own, first in zip(best, new, strict=True)
-        ]
-
-        def beats(keys: ir.Value, positions: ir.Value) -> ir.Value:
-            tie = builder.and_(builder.icmp_signed("==", keys, new[0]), builder.icmp_signed("<", positions, new[1]))
-            return builder.or_(builder.icmp_signed(">", keys, new[0]), tie)
-
-        stays, follows = beats(*best), beats(*behind)
-        for n in range(2):
-            self.put(builder, builder.select(stays, best[n], builder.select(follows, new[n], behind[n])), "best", n)
+        top = Evaluator(builder, places)(const(self.limits.max, self.key.dtype))
+        keys, positions = (
+            shuffle(builder, own, [places, *range(places - 1)], first)
+            for own, first in zip(best, (top, new[1]), strict=True)
+        )
+        self.put(builder, more := builder.add(filled, WORD(1)), "filled")
+        # Whether each entry, and the one before it, stays ahead of the new one. An empty lane has the lowest key too.
+        stays, follows = (
+            builder.and_(builder.icmp_signed(">=", own, new[0]), memory.first_lanes(builder, count, places))
+            for own, count in ((best[0], filled), (keys, more))
+        )
+        self.put(
+            builder, self._of(builder, lambda a, b, c: at_least(a, at_most(b, c)), best[0], keys, new[0]), "best", 0
+        )
+        self.put(builder, builder.select(stays, best[1], builder.select(follows, new[1], positions)), "best", 1)
 
     def after_offers(self, builder: ir.IRBuilder) -> None:
-        key, position = (builder.extract_element(own, LANE(self.variant.places - 1)) for own in self._best(builder))
-        with builder.if_then(builder.icmp_signed("!=", position, LANE(NO_POSITION))):
-            self.raise_bar(builder, key)
+        places = self.variant.places
+        with builder.if_then(builder.icmp_signed(">=", self.get(builder, "filled"), WORD(places))):
+            self.put(builder, WORD(places), "filled")
+            self.put(
+                builder, self.above(builder, builder.extract_element(self._best(builder)[0], LANE(places - 1))), "bar"
+            )
 
     def store_row(self, builder: ir.IRBuilder) -> None:
         unused, places = self._unused(builder), self.variant.places
@@ -173,11 +239,11 @@ class Inserting(Selecting):
 
 
 class Sorting(Selecting):
-    """For a large k. Entries are appended, and sorted and cut to k whenever there are twice as many."""
+    """For a large k. Entries are appended, and cut whenever there are twice as many."""
 
     def __init__(self, program: Program, variant: Variant) -> None:
         super().__init__(program, variant)
-        self._sort = self.linker.nest(sort_and_cut, digits=lambda builder: WORD(self.key.dtype.itemsize))
+        self._cut = self.linker.nest(cut, above=self.above)
 
     def _at(self, builder: ir.IRBuilder, offset: int) -> ir.Value:
         return builder.add(self.get(builder, "workspace"), WORD(OFFERS_BYTES + offset))
@@ -209,10 +275,10 @@ class Sorting(Selecting):
     def after_offers(self, builder: ir.IRBuilder) -> None:
         is_full = builder.icmp_signed(">=", self._state(builder, "count"), builder.mul(self.k(builder), WORD(2)))
         with builder.if_then(is_full, likely=False):
-            self.raise_bar(builder, builder.trunc(self._sort(builder, self._at(builder, 0)), self.key_type))
+            self.put(builder, builder.trunc(self._cut(builder, self._at(builder, 0), WORD(0)), self.key_type), "bar")
 
     def store_row(self, builder: ir.IRBuilder) -> None:
-        self._sort(builder, self._at(builder, 0))
+        self._cut(builder, self._at(builder, 0), WORD(1))
         with counting(builder, self.k(builder)) as number:
             exists = builder.icmp_signed("<", number, self._state(builder, "count"))
             position = read(builder, builder.add(self._entry(builder, number), WORD(WORD_BYTES)), WORD)

@@ -46,6 +46,9 @@ def shuffle(builder: ir.IRBuilder, first: ir.Value, lanes: Sequence[int], second
 
 def splat(builder: ir.IRBuilder, value: ir.Value, lanes: int) -> ir.Value:
     """A scalar or a short vector, repeated."""
+    if value.type == ir.VectorType(BIT, 1) and lanes > 1:
+        # LLVM would build the mask by shifting, in a dozen instructions.
+        return builder.select(builder.extract_element(value, LANE(0)), *(constant(BIT, [n] * lanes) for n in (1, 0)))
     if not isinstance(value.type, ir.VectorType):
         value = builder.insert_element(ir.Constant(ir.VectorType(value.type, 1), ir.Undefined), value, LANE(0))
     return shuffle(builder, value, [lane % value.type.count for lane in range(lanes)])

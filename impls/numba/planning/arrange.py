@@ -175,6 +175,8 @@ def _map_axes(launch: Launch, unit: Axis) -> tuple[list[Axis], Axis, Axis, bool]
     run = axes.pop() if axes else unit
     if not axes or launch.nest.rows < SMALL:
         return axes, run, unit, False
+    if run.size in PERIODS and axes[-1].size < 4 and (longest := max(axes, key=lambda axis: axis.size)).size >= 16:
+        axes.append(axes.pop([axis is longest for axis in axes].index(True)))
     # A run by itself is gathered as one vector, and with others element by element.
     if run.size in PERIODS and axes[-1].size >= 4 and (run.size < 8 or "gather" not in launch.program.ops):
         return axes[:-1], axes[-1], run, False
@@ -259,7 +261,7 @@ def _down_columns(launch: Launch, kept: list[Axis], runs: list[Axis], run: Axis)
 
 def _selecting(arranged: Arrangement) -> Arrangement:
     if (k := arranged.launch.k) <= MOST_PLACES:
-        variant = replace(arranged.variant, places=max(1 << (k - 1).bit_length(), MOST_LANES), brief=False)
+        variant = replace(arranged.variant, places=max(1 << (k - 1).bit_length(), 4), brief=False)
         return replace(arranged, variant=variant, workspace_bytes=OFFERS_BYTES)
     # Twice the entries, of two words each, that may be there after a trip.
     entries = 2 * (2 * WORD_BYTES * min(2 * k, arranged.piece) + OFFERS_BYTES)

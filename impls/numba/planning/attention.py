@@ -32,8 +32,8 @@ _AXES = {
     "v": {"row": KEY, "along": VALUE},
     "mask": {"head": GROUP, "row": QUERY, "along": KEY},
 }
-#: The most keys at a time. Their scores for 64 queries then stay in the L1 cache.
-STEP = 128
+#: The most keys at a time. Their scores for 64 queries then stay in the L1 cache beside the queries and the sums.
+STEP = 64
 #: The most queries of a task that has features in its lanes.
 FEW = 4
 #: The keys are split until there are so many tasks, which is enough for 16 threads, or a piece has so few keys.
@@ -100,7 +100,7 @@ def _kernel(lowered: Lowered, space: Attention, wide: bool, registers: Registers
 
     operands = tuple([operand(name) if name in given else None for name in OPERANDS])
     shares_mask = wide and "mask" in given and not space.views["mask"].strides[QUERY]
-    is_long = keys > attention.MOST_BLOCKS * STEP // 2
+    is_long = keys > attention.MOST_BLOCKS * STEP
     return Kernel(
         wide, lowered.step.accumulator, operands, lowered.attrs["causal"], registers, rest, shares_mask, is_long
     )

@@ -185,7 +185,7 @@ def finishing(program: Program, views: Views, nest: Nest, dtype: np.dtype) -> Ep
     kept = [Axis(axis.size, axis.strides[:slots]) for axis in nest.kept[:-2] if axis.size > 1]
     kept += _in_block(down, program, pitch_of(across.size, dtype)), _in_block(across, program, 1)
     launch = Launch(program, tuple(buffers), Nest(nest.offsets, kept, []), 1, (0,) * slots)
-    transposed = down.strides[0] == 1 and across.strides[0] != 1
+    transposed = 0 < abs(down.strides[0]) < (abs(across.strides[0]) or 2)
     rows, run = kept[-2:][:: -1 if transposed else 1]
     return Epilogue(arrange.in_blocks(launch, kept[:-2], rows, run, rows.size, run.size, transposed), transposed)
 

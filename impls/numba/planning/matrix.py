@@ -12,6 +12,7 @@ from dispatch.core.desc import Shape, TensorDesc, dense_strides
 from dispatch.core.problem import Problem
 from dispatch.core.schedule import CpuLaunch
 from dispatch.core.table import WORD_BYTES, words
+from dispatch.impls.ir.program import Program
 from dispatch.impls.lowering import contractions, elementwise, images, products
 from dispatch.impls.lowering.contractions import Contraction
 from dispatch.impls.lowering.lowered import Launches, Lowered, Packing, Views
@@ -105,18 +106,30 @@ class Product(Struct, frozen=True):
 
 
 class Products(Struct, frozen=True):
-    #: It has the launches that come before the tiles.
+    #: It has the launches around the tiles, of which so many come before them.
     lowered: Lowered
+    before: int
     parts: Sequence[Product]
 
 
 def products_of(problem: Problem) -> Products:
     lowered, types = Lowered(problem, CPU), products.types_of(problem)
-    return Products(lowered, [_product(lowered, types, space) for space in _with_readable_rows(lowered, types)])
-
-
-def _product(lowered: Lowered, types: Types, space: Contraction) -> Product:
+    if contractions.has_few_outputs(lowered):
+        space, sums = contractions.by_taps(
+            lowered, readable_image(lowered, [(0, 0)] * (problem.result.ndim - 2), types)
+        )
+        part, before = (
+            _product(lowered, types, space, products.partial_epilogue(lowered.signature)),
+            len(lowered.launches),
+        )
+        products.add_up_taps(lowered, sums)
+        return Products(lowered, before, [part])
     program = products.epilogue(lowered.signature)
+    parts = [_product(lowered, types, space, program) for space in _with_readable_rows(lowered, types)]
+    return Products(lowered, len(lowered.launches), parts)
+
+
+def _product(lowered: Lowered, types: Types, space: Contraction, program: Program) -> Product:
     axes = blocking.sorted_axes(space, program)
     batch = tuple([Axis(axis.size, axis.strides[-1:]) for axis in axes.batch if axis.strides[-1]])
     others = tuple([Axis(axis.size, axis.strides[-1:]) for axis in (axes.columns, *axes.inner)])
@@ -146,9 +159,9 @@ class Tiling(Struct, frozen=True):
     tasks: int
 
 
-def tilings(whole: Products, threads: int) -> tuple[tuple[Lowered, list[Tiling]], list[LaunchWork]]:
+def tilings(whole: Products, threads: int) -> tuple[tuple[Products, list[Tiling]], list[LaunchWork]]:
     parts = [_tiling(product, threads) for product in whole.parts]
-    return (whole.lowered, [tiling for tiling, _ in parts]), [work for _, work in parts]
+    return (whole, [tiling for tiling, _ in parts]), [work for _, work in parts]
 
 
 def _tiling(product: Product, threads: int) -> tuple[Tiling, LaunchWork]:
@@ -203,8 +216,8 @@ def table(tiled: Tiling, kernels: tuple[int, int], finish: CpuLaunch) -> tuple[l
     block = blocking.block_table(kernels, types, registers, inner, run, rows, wide)
     block.totals, block.segments = (tall + -tall % registers.rows) * block.pitch, segments
     if batches == 1 and not product.epilogue.transposed and not axes.line:
-        block.result_stride = axes.rows[-1].strides[0] * types.result.itemsize
-        block.result_bytes = wide * types.result.itemsize
+        stored = product.epilogue.arranged.launch.program.itemsizes[0]
+        block.result_stride, block.result_bytes = axes.rows[-1].strides[0] * stored, wide * stored
     starts, block_at, finish_at, end = blocking.workspace_areas(
         len(finish.buffers),
         WORD_BYTES * (tall + registers.rows),

@@ -22,7 +22,7 @@ from dispatch.impls.opencl.planning.arrange import BUSY_ITEMS, Arrangement, Arra
 #: For each side of a tile: the side of a work-item's part, and the steps of the inner index between barriers.
 SHAPES = {128: (8, 8), 64: (4, 16), 32: (4, 16)}
 #: The longest sum that one work-item takes, in steps of `products.TERMS_PER_ACCUMULATOR`. Beyond it pieces are merged.
-MOST_TERMS = 1 << 13
+MOST_TERMS = contractions.MOST_INPUTS
 
 
 @memoised
@@ -79,8 +79,9 @@ def _piece(tile: TileShape, sides: Sides, units: int) -> int:
 class Products(NamedTuple):
     """What is the same for every size of tile."""
 
-    #: It has the launches that come before the tiles.
+    #: It has the launches around the tiles, of which so many come before them.
     lowered: Lowered
+    launched: int
     before: list[Arrangement]
     #: Each contraction, with its launch for the whole inner axis in one piece.
     parts: list[tuple[Contraction, Launch, Sides]]
@@ -95,10 +96,12 @@ def _sorted(program: Program, space: Contraction, piece: int = 0) -> tuple[Launc
 
 def products_of(problem: Problem, target: Gpu) -> Products:
     lowered = Lowered(problem, target)
-    parts = [
-        (space, *_sorted(_program(lowered.signature, space.guards, False), space)) for space in _contractions(lowered)
-    ]
-    return Products(lowered, arrange_all(lowered.launches, lowered.descs, target), parts)
+    space, sums = contractions.by_taps(lowered) if contractions.has_few_outputs(lowered) else (None, [])
+    spaces = [space] if space else _contractions(lowered)
+    parts = [(own, *_sorted(_program(lowered.signature, own.guards, bool(space)), own)) for own in spaces]
+    launched, before = len(lowered.launches), arrange_all(lowered.launches, lowered.descs, target)
+    products.add_up_taps(lowered, sums)
+    return Products(lowered, launched, before, parts)
 
 
 def tiled(whole: Products, tile: TileShape, target: Gpu) -> tuple[Lowered, list[Arrangement]]:
@@ -106,16 +109,18 @@ def tiled(whole: Products, tile: TileShape, target: Gpu) -> tuple[Lowered, list[
     lowered, tiles = whole.lowered, []
     for (shape, reduced, views, guards), launch, sides in whole.parts:
         piece, length = _piece(tile, sides, target.facts.units), launch.nest.length
-        if piece < length:
+        if piece < length and "partial" not in views:
             lowered = lowered.continued()
             pieces = (*(1 if axis in reduced else size for axis, size in enumerate(shape)), -(-length // piece))
             partial = lowered.scratch(pieces, lowered.step.accumulator, [len(shape), *views["result"].order])
             space = Contraction(shape, reduced, views | {"partial": partial}, guards)
             products.merge(lowered, pieces, space.views)
             launch, sides = _sorted(_program(lowered.signature, guards, True), space, piece)
+        elif piece < length:
+            piece = length + -length % tile.step
         arranger = Arranger(replace(launch, piece=piece), lowered.descs, target)
         tiles.append(_arranged(arranger, tile, sides, launch.program.names.index(0)))
-    after = arrange_all(lowered.launches[len(whole.lowered.launches) :], lowered.descs, target)
+    after = arrange_all(lowered.launches[whole.launched :], lowered.descs, target)
     return lowered, [*whole.before, *tiles, *after]
 
 
