@@ -18,6 +18,8 @@ from dispatch.impls.lowering.views import View
 
 #: Half of the widest vector.
 FEW_OUTPUTS = 8
+#: A GPU then takes twice as long for a sum as to store and load it.
+MANY_INPUTS = 128
 #: The longest sum that every tile takes in one piece.
 MOST_INPUTS = 1 << 13
 
@@ -149,7 +151,7 @@ def of_conv(lowered: Lowered, image: View | None = None, weights: View | None = 
 
 
 def has_few_outputs(lowered: Lowered) -> bool:
-    """Whether a transposed convolution has too few output channels to fill a tile, and `by_taps` takes little memory."""
+    """Whether a transposed convolution has too few output channels for a tile, and `by_taps` needs little memory."""
     if not is_transposed(lowered):
         return False
     inputs, outputs, *window = lowered.descs[1].shape
@@ -159,9 +161,18 @@ def has_few_outputs(lowered: Lowered) -> bool:
     )
 
 
+def has_many_inputs(lowered: Lowered) -> bool:
+    """Whether a transposed convolution's sums are so long that the memory which `by_taps` passes through costs little."""
+    if not is_transposed(lowered):
+        return False
+    inputs, _, *window = lowered.descs[1].shape
+    overlap = math.prod(window) / math.prod(lowered.attrs["stride"])
+    return MANY_INPUTS <= inputs // lowered.attrs["groups"] <= MOST_INPUTS and 1 < overlap <= 4
+
+
 def by_taps(lowered: Lowered, image: View | None = None) -> tuple[Contraction, list[Contraction]]:
-    """A transposed convolution in two steps: a product whose columns are all taps of all output channels, stored in the
-    view "partial", and sums of its elements, as their one factor.
+    """A transposed convolution in two steps: a product whose columns are all taps of all output channels, stored in
+    the view "partial", and sums of its elements, as their one factor.
     """
     x, w, inputs = _factors(lowered, image, None)
     (batch, _, *sizes), (_, outputs, *window) = images.in_nchw(lowered, lowered.descs[0].shape), lowered.descs[1].shape

@@ -18,7 +18,7 @@ from dispatch.core.dtypes import F32, I32, I64
 from dispatch.impls.ir import formulas
 from dispatch.impls.ir.expr import Expr, apply, at_least, at_most, bitcast, cast, mad, polynomial, select
 from dispatch.impls.ir.program import Program
-from dispatch.impls.lowering.elementwise import moved, reorder
+from dispatch.impls.lowering.elementwise import copy_program, moved, reorder
 from dispatch.impls.lowering.epilogue import OpProgram, step_views
 from dispatch.impls.lowering.lowered import Lowered, Lowering, Signature, Views, memoised
 from dispatch.impls.lowering.views import View, constant_view, offset_dtype, position_view
@@ -190,10 +190,25 @@ def _passes(lowered: Lowered, axes: list[int]) -> list[list[int]]:
     return [[axis] for axis in sorted(axes, key=lambda a: 1 if a == innermost else shape[a] / x.shape[a])]
 
 
+def _repeat(lowered: Lowered, times: dict[int, int]) -> None:
+    """Each pixel so many times along these axes: a copy, with one more axis for each along which the source stays."""
+    shape, views, source = [*lowered.descs[0].shape], step_views(lowered, 1), lowered.operand(0)
+    for axis in sorted(times, reverse=True):
+        shape.insert(axis + 1, times[axis])
+        views = {name: view.split(axis, times[axis]) for name, view in views.items()}
+        source = source.split(axis, 1).pinned(axis + 1)
+    lowered.launch(copy_program(lowered.signature, 0), tuple(shape), views | {0: source})
+
+
 def lower(lowered: Lowered) -> None:
     x, result = lowered.descs[0], lowered.problem.result
     if not (scales := {axis: _scale(lowered, axis) for axis in x.order if result.shape[axis] != x.shape[axis]}):
         reorder(lowered)
+        return
+    # With other whole factors, float32 does not always find the pixel that integers do.
+    times = {axis: own.denominator for axis, own in scales.items() if own.step == own.denominator.bit_count() == 1}
+    if lowered.step.exact and all([result.shape[axis] == x.shape[axis] * times.get(axis, 0) for axis in scales]):
+        _repeat(lowered, times)
         return
     is_long = max([max(x.shape[axis], result.shape[axis]) for axis in scales]) >= FLOAT32_PIXELS
     in_float32 = lowered.step.exact and not is_long

@@ -122,6 +122,9 @@ def partial_epilogue(signature: Signature) -> Program:
 def _taps_program(signature: Signature, guards: Guards) -> Program:
     program = OpProgram(signature)
     program.stores_elements = False
+    if not signature.hoists:
+        # A device reads in two streams sooner than it writes half of each line.
+        program.lead_with_result()
     term = guards.read(program, const(0, program.accumulator), program.accumulator)
     return with_bias(program, program.stage().fold("sum", term))
 

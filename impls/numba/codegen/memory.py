@@ -143,12 +143,13 @@ class Access:
             return join(
                 builder, [read(builder, self._group_address(g, partial), self._vector(period)) for g in range(groups)]
             )
-        if partial or self.mode not in (DENSE, PLANES):
+        plane = Access(builder, self.dtype, DENSE, self.address, self.stride, WORD(0), groups, 1, self.count)
+        if self.mode not in (DENSE, PLANES) or (partial and (self.mode == DENSE or not plane.can_mask())):
             return self.from_scalars(self.lane_addresses(partial))
         if self.mode == DENSE:
             return read(builder, self.address, self.kind)
         starts = [advanced(builder, self.address, lane, self.lane_stride) for lane in range(period)]
-        planes = join(builder, [read(builder, start, self._vector(groups)) for start in starts])
+        planes = join(builder, [replace(plane, address=start)._load(partial) for start in starts])
         return shuffle(builder, planes, [lane % period * groups + lane // period for lane in range(groups * period)])
 
     def _is_whole(self) -> ir.Value:

@@ -38,8 +38,8 @@ MOST_LANES = 16
 PERIODS = (2, 3, 4, 5, 6, 7, 8, 12, 16)
 #: Below this many elements the masks of a plain kernel cost less than a call does, so no special one is compiled.
 SMALL = 512
-#: Elements in a task: a microsecond or two, beside which finding its place costs little.
-TASK = 4096
+#: Elements in a task: a microsecond or two, beside which finding its place costs little. In a tiny one that dominates.
+TASK, TINY_TASK = 4096, 128
 #: Columns whose sums are kept at once: 8 KiB for each fold, which stays in the L1 cache.
 MAX_COLUMNS = 1024
 #: Elements of a row, or of a tile of columns, that are expected to stay in the L2 cache between passes.
@@ -280,6 +280,9 @@ def arrange(launch: Launch) -> Arrangement:
             return in_blocks(
                 launch, kept[:-1], kept[-1], run, 4 * TRANSPOSE_ROWS, _even(run.size, TRANSPOSE_ROWS, 16), True
             )
+        # A task has only rows of one axis, so with a few short ones it would mostly be finding its place.
+        if len(kept) > 1 and kept[-1].size <= min(4, kept[-2].size - 1, TINY_TASK // (run.size * short.size)):
+            kept[-2:] = kept[-1], kept[-2]
         return _along_rows(launch, kept, [], run, short, _even(run.size, TASK // short.size))
     kept, runs = list(nest.kept), list(nest.reduced)
     run = runs.pop() if runs else unit

@@ -257,7 +257,9 @@ class Writer:
 
     def map(self) -> str:
         gathers = self.gathers()
-        return self.header() + fill("map", **self.frame(), **self.store_pass("item[d]"), gathers=gathers)
+        staying = " || ".join(["0", *(f"(slot) == {n}" for n in self.program.indices)])
+        header = f"#define STAYING(slot) ({staying})\n{self.header(STACKED=self.variant.stacked)}"
+        return header + fill("map", **self.frame(), **self.store_pass("item[d]"), gathers=gathers)
 
     def scan(self) -> str:
         (scan,), block = self.program.scans, self.block("item[d]")

@@ -27,18 +27,23 @@ typedef struct {
 
 $functions
 
-// Copies `rows` by `columns` elements of operand X to local memory, X_WIDTH at a time. What does not exist is zero.
-#define STAGE(X, to, pitch, rows, columns, exists, offset) \
-    for (uint n = id * X##_WIDTH; n < (rows) * (columns); n += GROUP * X##_WIDTH) { \
-        const uint row = n / (columns), column = n % (columns); \
-        X##_Vector raw; \
-        EACH(lane, X##_WIDTH) raw.lane[lane] = 0; \
-        if (exists) X##_LOAD(raw, offset); \
-        Four own; \
-        EACH(lane, X##_WIDTH) own.lane[lane] = X##_value(raw.lane[lane]); \
-        if (X##_WIDTH == 4) to[(row * (pitch) + column) / 4] = own.four; \
-        else ((local T *)to)[row * (pitch) + column] = own.lane[0]; \
-    }
+// `rows` by `columns` elements of operand X go to local memory by way of registers, X_WIDTH at a time, so that all the
+// loads are in flight together. What does not exist is zero.
+#define FETCHES(X, rows, columns) (((rows) * (columns) - 1) / (GROUP * X##_WIDTH) + 1)
+#define EACH_FETCH(X, rows, columns, body) EACH(fetch, FETCHES(X, rows, columns)) { \
+    const uint n = (id + fetch * GROUP) * X##_WIDTH, row = n / (columns), column = n % (columns); \
+    if ((rows) * (columns) % (GROUP * X##_WIDTH) == 0 || row < (rows)) { body } \
+}
+#define FETCH(X, rows, columns, exists, offset) EACH_FETCH(X, rows, columns, \
+    EACH(lane, X##_WIDTH) X##_next[fetch].lane[lane] = 0; \
+    if (exists) X##_LOAD(X##_next[fetch], offset);)
+#define PUBLISH(X, rows, columns, to, pitch) EACH_FETCH(X, rows, columns, \
+    Four own; \
+    EACH(lane, X##_WIDTH) own.lane[lane] = X##_value(X##_next[fetch].lane[lane]); \
+    if (X##_WIDTH == 4) to[(row * (pitch) + column) / 4] = own.four; \
+    else ((local T *)to)[row * (pitch) + column] = own.lane[0];)
+#define FETCH_VALUES(start) FETCH(V, KEYS, SLICE, row < count && start + column < width, \
+    origin.at[V_SLOT] + (int)(key + row) * STRIDE(reduced, 1, V_SLOT) + (int)(start + column) * STRIDE(kept, 0, V_SLOT))
 
 // A sum so far, scaled to a new peak, and that of a block.
 #if LONG
@@ -71,7 +76,7 @@ $functions
 #define VALUES(to, own) EACH(lane, RUN) to.lane[lane] = ((local T *)keys)[(own) * KEY_PITCH + x * RUN + lane];
 #endif
 
-kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void run($parameters) {
+KERNEL run($parameters) {
     $prologue
     // `queries` later holds the weights, and `keys` the values.
     local T4 queries[ROWS * PITCH / 4], keys[KEYS * KEY_PITCH / 4];
@@ -123,6 +128,7 @@ kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void run($parameters) 
         ends[i] = min((int)end, length - (CAUSAL ? later : 0));
     }
     if (id == 0) spoilt = 0;
+    barrier(CLK_LOCAL_MEM_FENCE);
 
     T peak[OWN_ROWS], total[OWN_ROWS], sums[SLICES][OWN_ROWS][RUN], total_lost[OWN_ROWS], lost[SLICES][OWN_ROWS][RUN];
     // A weight of 0 still makes NaN of a value that is not finite. So where keys are hidden and a sum is not finite, the
@@ -138,11 +144,14 @@ kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void run($parameters) 
             T scores[OWN_ROWS][OWN_KEYS];
             EACH(i, OWN_ROWS) EACH(j, OWN_KEYS) scores[i][j] = 0;
             for (uint start = 0; start < features; start += CHUNK) {
-                barrier(CLK_LOCAL_MEM_FENCE);
-                STAGE(Q, queries, PITCH, ROWS, CHUNK, start + column < features,
-                      starts[row] + (int)(start + column) * STRIDE(reduced, 0, Q_SLOT))
-                STAGE(K, keys, KEY_PITCH, KEYS, CHUNK, row < count && start + column < features,
+                Q_Vector Q_next[FETCHES(Q, ROWS, CHUNK)];
+                K_Vector K_next[FETCHES(K, KEYS, CHUNK)];
+                FETCH(Q, ROWS, CHUNK, start + column < features, starts[row] + (int)(start + column) * STRIDE(reduced, 0, Q_SLOT))
+                FETCH(K, KEYS, CHUNK, row < count && start + column < features,
                       origin.at[K_SLOT] + (int)(key + row) * STRIDE(reduced, 1, K_SLOT) + (int)(start + column) * STRIDE(reduced, 0, K_SLOT))
+                barrier(CLK_LOCAL_MEM_FENCE);
+                PUBLISH(Q, ROWS, CHUNK, queries, PITCH)
+                PUBLISH(K, KEYS, CHUNK, keys, KEY_PITCH)
                 barrier(CLK_LOCAL_MEM_FENCE);
                 const uint fours = (min(features - start, (uint)CHUNK) + 3) / 4;
                 UNROLLED("unroll 2")
@@ -154,6 +163,10 @@ kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void run($parameters) 
                 }
             }
 
+#if STAGES_VALUES
+            V_Vector V_next[FETCHES(V, KEYS, SLICE)];
+            FETCH_VALUES(first_feature)
+#endif
             EACH(i, OWN_ROWS) {
                 T top = peak[i];
                 EACH(j, OWN_KEYS) {
@@ -188,8 +201,8 @@ kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void run($parameters) 
                 const uint start = first_feature + slice * SLICE;
 #if STAGES_VALUES
                 if (slice) barrier(CLK_LOCAL_MEM_FENCE);
-                STAGE(V, keys, KEY_PITCH, KEYS, SLICE, row < count && start + column < width,
-                      origin.at[V_SLOT] + (int)(key + row) * STRIDE(reduced, 1, V_SLOT) + (int)(start + column) * STRIDE(kept, 0, V_SLOT))
+                PUBLISH(V, KEYS, SLICE, keys, KEY_PITCH)
+                if (slice + 1 < SLICES) FETCH_VALUES(start + SLICE)
 #endif
                 barrier(CLK_LOCAL_MEM_FENCE);
                 T more[OWN_ROWS][RUN];

@@ -16,6 +16,12 @@
 #define UNROLLED(how) _Pragma(how)
 #endif
 #define EACH(name, count) UNROLLED("unroll") for (int name = 0; name < (count); name++)
+// NVIDIA's compiler ignores a cap on the registers of a kernel that names its group size.
+#ifdef CAPS_REGISTERS
+#define KERNEL kernel void
+#else
+#define KERNEL kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void
+#endif
 #define INLINE static inline __attribute__((always_inline))
 
 INLINE float from_half(ushort bits) { return vload_half(0, (const private half *)&bits); }

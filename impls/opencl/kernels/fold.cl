@@ -18,7 +18,7 @@ typedef struct {
 
 $combiners
 
-kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void run($parameters) {
+KERNEL run($parameters) {
     $prologue
     local int repeat;
     $row_values

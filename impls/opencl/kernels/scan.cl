@@ -14,7 +14,7 @@ typedef struct {
     $members
 } Item;
 
-kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void run($parameters) {
+KERNEL run($parameters) {
     $prologue
     local T passed[2][CHAINS][GROUP];
     $team

@@ -13,7 +13,14 @@ typedef struct {
 
 INLINE bool beats(Entry a, Entry b) { return a.key > b.key || (a.key == b.key && a.position < b.position); }
 
-kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void run($parameters) {
+INLINE void order(Entry *a, Entry *b, bool backwards) {
+    const Entry first = *a, second = *b;
+    const bool swaps = beats(second, first) != backwards;
+    *a = swaps ? second : first;
+    *b = swaps ? first : second;
+}
+
+KERNEL run($parameters) {
     $prologue
     local Entry all[GROUP * ENTRIES];
     local uint counts[GROUP], overflows;
@@ -70,15 +77,15 @@ kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void run($parameters) 
             for (uint n = count + member; n < sorted; n += team) entries[n] = worst;
             barrier(CLK_LOCAL_MEM_FENCE);
 
-            // Batcher's bitonic sort.
-            for (uint size = 2, gap = 1; size <= sorted; gap /= 2, size *= gap ? 1 : 2, gap = gap ? gap : size / 2) {
-                EACH(n, ENTRIES / 2) {
-                    const uint pair = n * team + member, low = 2 * pair - (pair & (gap - 1));
-                    const Entry a = entries[low], b = entries[low + gap];
-                    if (beats(b, a) == !(low & size)) {
-                        entries[low] = b;
-                        entries[low + gap] = a;
-                    }
+            // Batcher's bitonic sort, with two of its steps at a time on four entries in registers.
+            for (uint size = 2, gap = 1; size <= sorted; gap /= 4, size *= gap ? 1 : 2, gap = gap ? gap : size / 2) {
+                for (uint quarter = member; quarter < capacity / 4; quarter += team) {
+                    const uint apart = max(gap / 2, 1u), low = 4 * quarter - 3 * (quarter & (apart - 1));
+                    Entry four[4];
+                    EACH(n, 4) four[n] = entries[low + n * apart];
+                    if (gap > 1) EACH(n, 2) order(four + n, four + n + 2, low & size);
+                    EACH(n, 2) order(four + 2 * n, four + 2 * n + 1, (low + 2 * n * apart) & size);
+                    EACH(n, 4) entries[low + n * apart] = four[n];
                 }
                 if (member == 0) counts[leader] = min(count, kept);
                 barrier(CLK_LOCAL_MEM_FENCE);

@@ -57,12 +57,7 @@ typedef struct {
 
 $factors
 
-// NVIDIA's compiler ignores a cap on the registers of a kernel that names its group size.
-kernel
-#ifndef CAPS_REGISTERS
-__attribute__((reqd_work_group_size(GROUP, 1, 1)))
-#endif
-void run($parameters) {
+KERNEL run($parameters) {
     $prologue
     local T4 A_tile[2][STEP * PITCH / 4], B_tile[2][STEP * PITCH / 4];
     const uint id = get_local_id(0);

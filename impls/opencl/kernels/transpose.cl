@@ -14,7 +14,7 @@ typedef struct {
     EACH(d, DEPTH) item[d].x##n.lane[lane] = column.lane[d]; \
 }
 
-kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void run($parameters) {
+KERNEL run($parameters) {
     $prologue
     const uint strip = quotient(get_group_id(0), shape.blocks), outer = quotient(strip, shape.tiles);
     const uint width = 1 << shape.team_bits, height = GROUP >> shape.team_bits;

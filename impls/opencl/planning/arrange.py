@@ -25,8 +25,10 @@ VECTOR_BYTES = 16
 DEPTH = 4
 #: The work-items that keep one compute unit of a GPU busy.
 BUSY_ITEMS = 1024
-#: The entries of a selection that a work-item sorts, while the team can still grow.
-MOST_ENTRIES = 4
+#: The entries of a selection that a work-item sorts at a time.
+LEAST_ENTRIES = 4
+#: The operations for an element beyond which a map is not bound by the memory.
+COSTLY = 70
 #: Every device takes this many bytes of kernel arguments.
 ARGUMENT_BYTES = 1024
 
@@ -115,6 +117,8 @@ class Variant(Struct, frozen=True):
     large: bool = False
     tile: Tile | None = None
     flash: Flash | None = None
+    #: For a map, whether the vectors of a work-item follow each other along the outermost axis.
+    stacked: bool = False
     #: For a selection, the entries in local memory for each work-item.
     entries: int = 0
 
@@ -214,6 +218,8 @@ class Arranger:
         lanes = self.widest(0, self.kept[0])
         if found := self.launch.transposed_load():
             return self.transpose(lanes, found[0], len(self.kept) - 1 - found[1])
+        if stacked := self.stacked(lanes):
+            return stacked
         kept, lane_strides, modes = self.vectorised(self.kept, lanes)
         # A small map is over soonest when it is spread over the whole device.
         vectors = volume(kept)
@@ -225,6 +231,24 @@ class Arranger:
         piece = self.group * min(depth, -(-vectors // (self.target.facts.units * BUSY_ITEMS)))
         variant = self.variant("map", lanes, depth, modes, len(kept))
         return Arrangement(self.launch, variant, -(-vectors // piece), kept, self.reduced, lane_strides, piece, 1)
+
+    def stacked(self, lanes: int) -> Arrangement | None:
+        """For a gather whose offsets take long to work out, and are the same all along the outermost axis."""
+        program, (*inner, stack) = self.program, self.kept
+        if "gather" not in program.ops or program.operations[0] < COSTLY or not inner or stack.size < DEPTH:
+            return None
+        if any([stack.strides[n] for n in program.indices]):
+            return None
+        # Where each lane gathers by itself, neighbouring work-items should take neighbouring elements.
+        lanes = 1 if any([inner[0].strides[n] for n in program.indices]) else lanes
+        depth = 2 * DEPTH if lanes == 1 and stack.size >= 2 * DEPTH else DEPTH
+        inner, lane_strides, modes = self.vectorised(inner, lanes)
+        kept = [*inner, Axis(-(-stack.size // depth), tuple([stride * depth for stride in stack.strides]))]
+        if volume(kept) < self.target.facts.units * BUSY_ITEMS:
+            return None
+        variant = replace(self.variant("map", lanes, depth, modes, len(kept)), stacked=True)
+        groups, piece = -(-volume(kept) // self.group), self.group
+        return Arrangement(self.launch, variant, groups, kept, [stack], lane_strides, piece, 1, volume(inner))
 
     def transpose(self, lanes: int, slot: int, place: int) -> Arrangement:
         down = self.kept.pop(place)
@@ -283,14 +307,16 @@ class Arranger:
         reduced, lane_strides, modes = self.vectorised(self.reduced, lanes)
         # Each entry is a key and a position, aligned like the key.
         room = power_below((facts.local_bytes - 4096) // (2 * self.program.stages[0].terms[0].dtype.itemsize))
-        self.group = min(self.group, room // 2)
+        self.group = min(self.group, room // LEAST_ENTRIES)
         piece, rows = launch.piece // lanes, volume(self.kept)
-        capacity = min(power_above(min(4 * launch.k, launch.piece + 1)), room)
+        capacity = min(power_above(min(3 * launch.k, launch.piece + 1)), room)
         team = min(
-            max(power_above(-(-piece // DEPTH)), capacity // MOST_ENTRIES, capacity * self.group // room), self.group
+            max(power_above(-(-piece // DEPTH)), capacity // LEAST_ENTRIES, capacity * self.group // room), self.group
         )
         blocks = -(-rows // (self.group // team))
-        variant = replace(self.variant("select", lanes, DEPTH, modes, len(self.kept)), entries=max(capacity // team, 2))
+        variant = replace(
+            self.variant("select", lanes, DEPTH, modes, len(self.kept)), entries=max(capacity // team, LEAST_ENTRIES)
+        )
         return Arrangement(
             launch, variant, blocks * launch.pieces, self.kept, reduced, lane_strides, piece, team, blocks
         )

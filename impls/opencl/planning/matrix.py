@@ -41,14 +41,18 @@ def _program(signature: Signature, guards: Guards, partial: bool) -> Program:
     return program
 
 
+def _channels_last(lowered: Lowered) -> bool:
+    return images.view_in_nchw(lowered, lowered.operand(0)).strides[1] == 1
+
+
 def _contractions(lowered: Lowered) -> list[Contraction]:
     if lowered.step.family != "conv":
         return [contractions.of_matmul(lowered)]
     weight, weights = lowered.descs[1], lowered.operand(1)
-    # Both factors are fetched in vectors only if the channels are innermost in both. A phase of a transposed
-    # convolution skips taps, so its weights are never contiguous along those.
-    last = contractions.is_transposed(lowered) or images.view_in_nchw(lowered, lowered.operand(0)).strides[1] == 1
-    if last and weights.strides[1] not in (0, 1):
+    # Both factors are fetched in vectors only if the channels are innermost in both. The phases of a transposed
+    # convolution skip taps, unless its windows do not overlap.
+    skips = contractions.is_transposed(lowered) and weight.shape[-1] != lowered.attrs["stride"][-1]
+    if (skips or _channels_last(lowered)) and weights.strides[1] not in (0, 1):
         weights = packed_in_order(lowered, 1, weight.dtype, (0, *range(2, weight.ndim), 1))
     return products.without_empty_sums(lowered, contractions.of_conv(lowered, weights=weights))
 
@@ -96,7 +100,11 @@ def _sorted(program: Program, space: Contraction, piece: int = 0) -> tuple[Launc
 
 def products_of(problem: Problem, target: Gpu) -> Products:
     lowered = Lowered(problem, target)
-    space, sums = contractions.by_taps(lowered) if contractions.has_few_outputs(lowered) else (None, [])
+    # With channels first, each phase of a transposed convolution would store every other element.
+    by_taps = contractions.has_few_outputs(lowered) or (
+        contractions.has_many_inputs(lowered) and not _channels_last(lowered)
+    )
+    space, sums = contractions.by_taps(lowered) if by_taps else (None, [])
     spaces = [space] if space else _contractions(lowered)
     parts = [(own, *_sorted(_program(lowered.signature, own.guards, bool(space)), own)) for own in spaces]
     launched, before = len(lowered.launches), arrange_all(lowered.launches, lowered.descs, target)

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from dispatch.core.device import DeviceFacts
 from dispatch.core.dtypes import F64
 from dispatch.core.implementation import Terms
-from dispatch.impls.lowering.views import volume
 from dispatch.impls.opencl.planning import arrange
 from dispatch.impls.opencl.planning.arrange import BUSY_ITEMS, DEPTH, NUMBER, Arrangement, Flash, Tile
 
@@ -24,7 +23,7 @@ def _select_terms(arranged: Arrangement, per_unit: int, waves: int) -> dict[str,
     sorts, rounds = 1 + math.log(max(launch.piece / capacity, 1), capacity / kept), -(-launch.k // kept)
     if launch.piece < capacity:
         rounds = 1
-    steps = rounds * sorts * math.comb(capacity.bit_length(), 2)
+    steps = rounds * sorts * (capacity.bit_length() ** 2 // 4)
     return {
         "trips in turn": waves * rounds * -(-arranged.piece // (arranged.team * DEPTH)),
         "sorting steps in turn": waves * steps,
@@ -34,9 +33,9 @@ def _select_terms(arranged: Arrangement, per_unit: int, waves: int) -> dict[str,
 
 def launch_terms(arranged: Arrangement, facts: DeviceFacts) -> dict[str, float]:
     program, variant = arranged.launch.program, arranged.variant
-    vectors = volume(arranged.kept) * volume(arranged.reduced)
-    elements = vectors * variant.lanes
-    axes = (*arranged.kept, *arranged.reduced)
+    elements = arranged.launch.nest.rows * arranged.launch.nest.length
+    # A stack is the one reduced axis of its map, and the last kept one counts its parts.
+    axes = (*arranged.kept[: -1 if variant.stacked else None], *arranged.reduced)
     passes = len(program.stages) + program.stores_elements
     nbytes = wasted = accesses = 0.0
     for n, slot in enumerate(program.slots):
@@ -47,6 +46,7 @@ def launch_terms(arranged: Arrangement, facts: DeviceFacts) -> dict[str, float]:
             accesses += own / (1 if variant.modes[n] == arrange.STRIDED else variant.lanes)
             if variant.skeleton != "transpose" and stride > 1:
                 wasted += own * (min(stride * size, SECTOR_BYTES) - size)
+    operations = program.operations[0] / (variant.depth / 2 if variant.stacked else 1)
     lead = elements * program.itemsizes[0]
     # Units take groups whole, so the busiest one has its share rounded up; with few groups the rest of a GPU idles.
     per_unit = -(-arranged.groups // facts.units)
@@ -58,7 +58,7 @@ def launch_terms(arranged: Arrangement, facts: DeviceFacts) -> dict[str, float]:
         "wasted bytes": wasted,
         "bytes of the busiest unit": nbytes * per_unit / arranged.groups,
         "accesses of the busiest unit": accesses * per_unit / arranged.groups,
-        "operations of the busiest unit": elements * program.operations[0] * per_unit / arranged.groups,
+        "operations of the busiest unit": elements * operations * per_unit / arranged.groups,
     }
     if variant.skeleton == "select":
         return terms | _select_terms(arranged, per_unit, waves)
