@@ -51,7 +51,7 @@ def _explicit(subscripts: str, shapes: tuple[Shape, ...]) -> tuple[list[str], st
             sizes[label] = known if size == 1 else size
     dots = sorted(label for label in sizes if isinstance(label, int))
     once = sorted(label for label, count in Counter(inputs).items() if count == 1 and label.isalpha())
-    result = _labels(output, len(output) - 3 + len(dots), "the result") if arrow else [*dots, *once]
+    result: list[str | int] = _labels(output, len(output) - 3 + len(dots), "the result") if arrow else [*dots, *once]
     if len(set(result)) < len(result) or not set(dots) <= set(result) <= sizes.keys():
         raise ValueError(
             f"einsum: the result's subscripts {output!r} must be different letters of the operands, and '...' if those "

@@ -53,7 +53,7 @@ _FULL = movement(
     ),
     defaults={"device": HOST},
 )
-_ARANGE = define(
+_ARANGE: Op = define(
     Op(
         "arange",
         "movement",

@@ -1,7 +1,6 @@
 """Padding and interpolation."""
 
 import math
-import numbers
 from typing import Any
 
 import numpy as np
@@ -49,7 +48,7 @@ def _pad(args: Arguments) -> Outcome:
 
 def _factors(given: Any, count: int) -> tuple[float, ...]:
     factors = np.ravel(given).tolist()
-    if len(factors) not in (1, count) or not all(isinstance(n, numbers.Real) and 0 < n < 2**31 for n in factors):
+    if len(factors) not in (1, count) or not all(type(n) in (int, float) and 0 < n < 2**31 for n in factors):
         raise ValueError(f"interpolate: scale_factor must be one positive number or {count} of them, got {given!r}")
     return tuple(map(float, factors)) * (count // len(factors))
 

@@ -162,7 +162,7 @@ def has_few_outputs(lowered: Lowered) -> bool:
 
 
 def has_many_inputs(lowered: Lowered) -> bool:
-    """Whether a transposed convolution's sums are so long that the memory which `by_taps` passes through costs little."""
+    """Whether a transposed convolution's sums are so long that the memory of `by_taps` costs little beside them."""
     if not is_transposed(lowered):
         return False
     inputs, _, *window = lowered.descs[1].shape

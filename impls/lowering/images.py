@@ -64,7 +64,7 @@ class Reach(Struct, frozen=True, gc=False):
 class Guards(NamedTuple):
     """The axes along which a read may fall outside the image."""
 
-    count: int = 0
+    axes: int = 0
     #: Of positions.
     dtype: np.dtype = I32
 
@@ -72,7 +72,7 @@ class Guards(NamedTuple):
         """For each, the position and the image's size."""
         return [
             (program.index(("position", n), self.dtype), program.index(("size", n), self.dtype))
-            for n in range(self.count)
+            for n in range(self.axes)
         ]
 
     def inside(self, program: Program) -> Expr:
@@ -83,7 +83,7 @@ class Guards(NamedTuple):
     def read(self, program: OpProgram, outside: Expr, stored: np.dtype | None = None) -> Expr:
         """The element of operand 0 in the type of `outside`, or that where there is none."""
         dtype = program.signature.dtypes[0] if stored is None else stored
-        if not self.count:
+        if not self.axes:
             return cast(program.load(0, dtype), outside.dtype)
         program.slot(0, dtype, "gather")
         inside = self.inside(program)

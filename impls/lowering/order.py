@@ -46,7 +46,7 @@ def cumsum(lowered: Lowered) -> None:
         return
     pieces, partials = fold_pieces(lowered, _scan_program(signature, "totals"), shape, views, reduced)
     start = lowered.scratch(pieces, lowered.step.accumulator, partials["total"].order)
-    own = {
+    own: Views = {
         "start": start,
         "total before": partials["total"].starting_at(rank, -1),
         "piece": position_view(rank, rank + 1),

@@ -178,7 +178,7 @@ def lower(lowered: Lowered) -> None:
     for shape, reduced, views, guards in without_empty_sums(lowered, contractions.of(lowered)):
         # The larger factor is the one to read in order.
         factors = (0,) if len(lowered.step.args) == 1 else (0, 1)
-        factors = factors[::-1] if descs[factors[-1]].size > descs[0].size and not guards.count else factors
+        factors = factors[::-1] if descs[factors[-1]].size > descs[0].size and not guards.axes else factors
         length = math.prod([shape[axis] for axis in reduced])
         if length == 1:
             lowered.launch(_program(signature, "single", factors, guards), shape, views)

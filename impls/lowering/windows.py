@@ -46,7 +46,7 @@ def _guarded_program(signature: Signature, guards: Guards) -> Program:
     value = stage.fold(kind, guards.read(program, identity(kind, program.accumulator)))
     if kind == "max":
         return program.finish(value)
-    if not guards.count:
+    if not guards.axes:
         return _mean(program, value, Expr("count", (), value.dtype))
     if program.step.attr("count_include_pad"):
         ends = [at < program.index(("end", n), at.dtype) for n, (at, _) in enumerate(guards.positions(program))]

@@ -85,7 +85,8 @@ def _pooled(
         starts = [start for start in range(0, length - size + (step if ceil_mode else 1), step) if start < length - pad]
         extra.append((0, max(starts[-1] + size - length, 0)))
     x = np.pad(x, [(0, 0)] * (x.ndim - count) + extra, constant_values=beyond)
-    return fold(sliding_window_view(x, kernel_size, axes)[..., *_every(stride), *[slice(None)] * count], axes)
+    every = _every((*[1] * (x.ndim - count), *stride))
+    return fold(sliding_window_view(x, kernel_size, axes)[*every], axes)
 
 
 def max_pool(x: Array, channel_axis: int, **window: Any) -> Array:

@@ -65,8 +65,9 @@ def test_division_by_an_invariant(size, n):
 @settings(max_examples=100)
 @given(*[st.integers(1, 3000)] * 3, st.sampled_from([1, 2, 16]))
 def test_blocks_are_whole_tiles_and_each_has_a_task_of_the_epilogue(rows, inner, columns, threads):
-    product = matrix.product_of(dp.describe(f"matmul a=f32:{rows}x{inner} b=f32:{inner}x{columns}").problem)
-    (tiled, work), (_, down, across, _) = matrix.tiling(product, threads), product.sizes
+    whole = matrix.products_of(dp.describe(f"matmul a=f32:{rows}x{inner} b=f32:{inner}x{columns}").problem)
+    (_, (tiled,)), (work,) = matrix.tilings(whole, threads)
+    product, (_, down, across, _) = tiled.product, tiled.product.sizes
     assert (tiled.tall % product.registers.rows, tiled.wide % product.registers.width) == (0, 0)
     tasks = math.ceil(down / tiled.tall) * math.ceil(across / tiled.wide)
     assert work.tasks == tasks == product.epilogue.in_blocks(tiled.tall, tiled.wide, np.dtype("f4")).tasks
@@ -84,7 +85,7 @@ def test_no_task_has_more_patches_than_its_workspace(batch, channels, height, wi
 @pytest.mark.parametrize("constant", [False, True])
 def test_only_a_constant_is_packed_outside_the_call(constant):
     problem = dp.describe(f"conv2d x=f32:1x8x9x9:nhwc weight=f32:8x8x3x3{':const' * constant}").problem
-    for lowered in (matrix.product_of(problem).lowered, winograd.convolution_of(problem, 2).lowered):
+    for lowered in (matrix.products_of(problem).lowered, winograd.convolution_of(problem, 2).lowered):
         assert (len(lowered.packings), bool(lowered.launches)) == (constant, not constant)
 
 

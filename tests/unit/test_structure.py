@@ -8,7 +8,7 @@ import pytest
 from conftest import ROOT
 from packaging.requirements import Requirement
 
-from dispatch.core.op import FUNCTIONS, OPS
+from dispatch.core.op import BUILT_ON, FUNCTIONS, OPS
 from dispatch.impls.lowering.table import LOWERINGS
 from dispatch.impls.reference import backend
 
@@ -16,7 +16,7 @@ SOURCES = [path for name in ("dispatch", "impls", "heuristics") for path in (ROO
 
 
 def test_every_op_has_a_function_a_reference_and_a_lowering():
-    assert OPS.keys() == FUNCTIONS.keys()
+    assert OPS.keys() | BUILT_ON.keys() == FUNCTIONS.keys() and set(BUILT_ON.values()) <= OPS.keys()
     assert {op.name for op in OPS.values()} == backend.FUNCTIONS.keys() == LOWERINGS.keys()
 
 

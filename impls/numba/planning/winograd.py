@@ -205,7 +205,7 @@ def convolution_of(problem: Problem, side: int) -> Convolution:
     program = products.epilogue(lowered.signature)
     slots = [views.get(name) or constant_view(0, 4) for name in program.names]
     strides = list(zip(*[view.strides for view in slots], strict=True))
-    nest = Nest(tuple([view.offset for view in slots]), [Axis(result[n], strides[n]) for n in matrix.NHWC], [])
+    nest = Nest(tuple([view.offset for view in slots]), [Axis(result[n], strides[n]) for n in (0, 2, 3, 1)], [])
     epilogue = blocking.finishing(program, views, nest, F32)
     division = registers, groups, group_panels, wide
     return Convolution(

@@ -13,7 +13,17 @@ from dispatch.impls.ir.program import ATTEMPTS, COMBINE, NO_POSITION, Program, S
 from dispatch.impls.lowering import attention
 from dispatch.impls.lowering.products import TERMS_PER_ACCUMULATOR
 from dispatch.impls.opencl.codegen.expressions import Block, c_type, literal
-from dispatch.impls.opencl.planning.arrange import DENSE, FIXED, NUMBER, TRANSPOSED, Factor, Flash, Tile, Variant
+from dispatch.impls.opencl.planning.arrange import (
+    COUNTING_TEAM,
+    DENSE,
+    FIXED,
+    NUMBER,
+    TRANSPOSED,
+    Factor,
+    Flash,
+    Tile,
+    Variant,
+)
 from dispatch.impls.opencl.planning.attention import FlashProgram
 from dispatch.impls.opencl.planning.sizes import declarations
 
@@ -280,7 +290,7 @@ class Writer:
     def select(self) -> str:
         ((target, fold),), block = self.program.stores, self.block("item[d]")
         (key, position), dtype = map(block, fold.args), fold.args[0].dtype
-        return self.header(ENTRIES=self.variant.entries, NO_POSITION=NO_POSITION) + fill(
+        return self.header(ENTRIES=self.variant.entries, NO_POSITION=NO_POSITION, COUNTING_TEAM=COUNTING_TEAM) + fill(
             "select",
             **self.frame(),
             team=_template("team"),

@@ -1,10 +1,10 @@
 // An elementwise map. A group takes `piece` vectors, and each work-item every GROUP-th of them.
 //
-// With STACKED, a work-item's vectors follow each other along the outermost axis, which is also the one reduced axis. The
-// index slots in STAYING do not move along it, so what is made of them alone is worked out once.
+// With STACKED, a work-item takes `tiles` vectors that follow each other along the outermost axis, which is also the one
+// reduced axis. The index slots in STAYING do not move along it, so what is made of them alone is worked out once.
 
 #if STACKED
-#define EXISTS(d) (quotient(first, shape.blocks) * DEPTH + (d) < shape.length)
+#define EXISTS(d) (done + (d) < height)
 #else
 #define EXISTS(d) (first + (d) * GROUP < end)
 #endif
@@ -20,28 +20,36 @@ KERNEL run($parameters) {
     const uint end = min(shape.rows, (uint)(get_group_id(0) + 1) * shape.piece);
     if (first >= end) return;
 
-    // All loads come first, with no branch among them, so that they are in flight together.
-    Item item[DEPTH];
-    EACH(d, DEPTH) {
-        Place place = {{0}};
+    Place corner = {{0}};
 #if STACKED
-        LOCATE(place, kept, 0, KEPT, first)
-        EACH(slot, SLOTS) if (!STAYING(slot)) place.at[slot] += (EXISTS(d) ? d : 0) * shape.reduced[0].stride[slot];
-#else
-        LOCATE(place, kept, 0, KEPT, EXISTS(d) ? first + d * GROUP : first)
+    LOCATE(corner, kept, 0, KEPT, first)
+    const uint height = min(shape.tiles.size, shape.length - quotient(first, shape.blocks) * shape.tiles.size);
+    for (uint done = 0; done < height; done += DEPTH)
 #endif
-        item[d].place = place;
-        $loads
-    }
-    EACH(d, DEPTH) {
-        const Place place = item[d].place;
-        $gathers
-    }
-    EACH(d, DEPTH) if (EXISTS(d)) {
-        const Place place = item[d].place;
-        EACH(lane, LANES) {
-            $formulas
+    {
+        // All loads come first, with no branch among them, so that they are in flight together.
+        Item item[DEPTH];
+        EACH(d, DEPTH) {
+            Place place = corner;
+#if STACKED
+            const int step = EXISTS(d) ? done + d : done;
+            EACH(slot, SLOTS) if (!STAYING(slot)) place.at[slot] += step * shape.reduced[0].stride[slot];
+#else
+            LOCATE(place, kept, 0, KEPT, EXISTS(d) ? first + d * GROUP : first)
+#endif
+            item[d].place = place;
+            $loads
         }
-        $stores
+        EACH(d, DEPTH) {
+            const Place place = item[d].place;
+            $gathers
+        }
+        EACH(d, DEPTH) if (EXISTS(d)) {
+            const Place place = item[d].place;
+            EACH(lane, LANES) {
+                $formulas
+            }
+            $stores
+        }
     }
 }

@@ -4,6 +4,9 @@
 // raises the bar to the worst of those. No two entries are equal, so the order in which they came does not matter.
 // A k above half of the room takes several rounds over the row, each for the best after the last one's.
 
+// The leading bits of the first bar: of a float32, the sign, the exponent and five more.
+#define BITS (sizeof($key_type) == 4 ? 14 : 17)
+
 typedef struct __attribute__((aligned(2 * sizeof($key_type)))) { $key_type key; int position; } Entry;
 
 typedef struct {
@@ -13,17 +16,10 @@ typedef struct {
 
 INLINE bool beats(Entry a, Entry b) { return a.key > b.key || (a.key == b.key && a.position < b.position); }
 
-INLINE void order(Entry *a, Entry *b, bool backwards) {
-    const Entry first = *a, second = *b;
-    const bool swaps = beats(second, first) != backwards;
-    *a = swaps ? second : first;
-    *b = swaps ? first : second;
-}
-
 KERNEL run($parameters) {
     $prologue
     local Entry all[GROUP * ENTRIES];
-    local uint counts[GROUP], overflows;
+    local uint counts[GROUP], tallies[GROUP], overflows;
     $team
     const uint k = call.word[$k], capacity = team * ENTRIES;
     const bool fits = (last + 1 - first) * LANES < capacity;
@@ -34,9 +30,9 @@ KERNEL run($parameters) {
     for (uint done = 0, kept; done < k; done += kept) {
         kept = fits ? k : min(k - done, capacity / 2);
         Entry bar = worst, offer[DEPTH][LANES];
-        uint start = first, waiting = 0, seen = 0;
+        uint start = first, waiting = 0, seen = 0, bits = done || fits || team < COUNTING_TEAM ? 0 : BITS;
         bool needs_offers = true;
-        counts[id] = 0;
+        counts[id] = tallies[id] = 0;
         if (id == 0) overflows = 0;
         barrier(CLK_LOCAL_MEM_FENCE);
 
@@ -56,6 +52,16 @@ KERNEL run($parameters) {
                     offer[d][lane].position = $position;
                     waiting |= (uint)(start + d * team + member < end) << (d * LANES + lane);
                 }
+            }
+            // The first bar is found bit by bit, by counting, which costs much less than the sorts that it saves.
+            for (; bits; bits--) {
+                const u$key_type trial = (u$key_type)bar.key + ((u$key_type)1 << (8 * sizeof(bar.key) - 1 - BITS + bits));
+                uint own = 0;
+                EACH(d, DEPTH) EACH(lane, LANES) own += (waiting >> (d * LANES + lane) & 1) && offer[d][lane].key >= ($key_type)trial;
+                local uint *tally = tallies + leader / COUNTING_TEAM * BITS + bits - 1;
+                if (own) atomic_add(tally, own);
+                barrier(CLK_LOCAL_MEM_FENCE);
+                if (*tally >= kept) bar.key = trial;
             }
             EACH(d, DEPTH) EACH(lane, LANES) {
                 const uint bit = 1 << (d * LANES + lane);
@@ -77,15 +83,15 @@ KERNEL run($parameters) {
             for (uint n = count + member; n < sorted; n += team) entries[n] = worst;
             barrier(CLK_LOCAL_MEM_FENCE);
 
-            // Batcher's bitonic sort, with two of its steps at a time on four entries in registers.
-            for (uint size = 2, gap = 1; size <= sorted; gap /= 4, size *= gap ? 1 : 2, gap = gap ? gap : size / 2) {
-                for (uint quarter = member; quarter < capacity / 4; quarter += team) {
-                    const uint apart = max(gap / 2, 1u), low = 4 * quarter - 3 * (quarter & (apart - 1));
-                    Entry four[4];
-                    EACH(n, 4) four[n] = entries[low + n * apart];
-                    if (gap > 1) EACH(n, 2) order(four + n, four + n + 2, low & size);
-                    EACH(n, 2) order(four + 2 * n, four + 2 * n + 1, (low + 2 * n * apart) & size);
-                    EACH(n, 4) entries[low + n * apart] = four[n];
+            // Batcher's bitonic sort.
+            for (uint size = 2, gap = 1; size <= sorted; gap /= 2, size *= gap ? 1 : 2, gap = gap ? gap : size / 2) {
+                EACH(n, ENTRIES / 2) {
+                    const uint pair = n * team + member, low = 2 * pair - (pair & (gap - 1));
+                    const Entry a = entries[low], b = entries[low + gap];
+                    if (beats(b, a) == !(low & size)) {
+                        entries[low] = b;
+                        entries[low + gap] = a;
+                    }
                 }
                 if (member == 0) counts[leader] = min(count, kept);
                 barrier(CLK_LOCAL_MEM_FENCE);

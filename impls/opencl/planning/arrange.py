@@ -25,10 +25,14 @@ VECTOR_BYTES = 16
 DEPTH = 4
 #: The work-items that keep one compute unit of a GPU busy.
 BUSY_ITEMS = 1024
-#: The entries of a selection that a work-item sorts at a time.
-LEAST_ENTRIES = 4
+#: The entries of a selection that a work-item has while its team can still grow.
+MOST_ENTRIES = 4
+#: The smallest team that finds the first bar of a selection by counting. A smaller one sorts sooner.
+COUNTING_TEAM = 32
 #: The operations for an element beyond which a map is not bound by the memory.
 COSTLY = 70
+#: In a stacked map, the elements that a work-item gathers at a time, and the most vectors that it takes in all.
+GATHERED, MOST_STACKED = 16, 64
 #: Every device takes this many bytes of kernel arguments.
 ARGUMENT_BYTES = 1024
 
@@ -241,14 +245,17 @@ class Arranger:
             return None
         # Where each lane gathers by itself, neighbouring work-items should take neighbouring elements.
         lanes = 1 if any([inner[0].strides[n] for n in program.indices]) else lanes
-        depth = 2 * DEPTH if lanes == 1 and stack.size >= 2 * DEPTH else DEPTH
+        depth = max(min(GATHERED // (lanes * sum([node.op == "gather" for node in program.nodes])), stack.size // 2), 1)
         inner, lane_strides, modes = self.vectorised(inner, lanes)
-        kept = [*inner, Axis(-(-stack.size // depth), tuple([stride * depth for stride in stack.strides]))]
-        if volume(kept) < self.target.facts.units * BUSY_ITEMS:
+        # As many trips as still leave the device twice full.
+        stacks = max(-(-2 * self.target.facts.units * 2 * BUSY_ITEMS // volume(inner)), -(-stack.size // MOST_STACKED))
+        height = -(-stack.size // (stacks * depth)) * depth
+        if height < DEPTH or volume(inner) * stack.size < DEPTH * self.target.facts.units * BUSY_ITEMS:
             return None
+        kept = [*inner, Axis(-(-stack.size // height), tuple([stride * height for stride in stack.strides]))]
         variant = replace(self.variant("map", lanes, depth, modes, len(kept)), stacked=True)
         groups, piece = -(-volume(kept) // self.group), self.group
-        return Arrangement(self.launch, variant, groups, kept, [stack], lane_strides, piece, 1, volume(inner))
+        return Arrangement(self.launch, variant, groups, kept, [stack], lane_strides, piece, 1, volume(inner), height)
 
     def transpose(self, lanes: int, slot: int, place: int) -> Arrangement:
         down = self.kept.pop(place)
@@ -306,17 +313,17 @@ class Arranger:
         lanes = min(self.widest(0, self.reduced[0], launch.piece), 4)
         reduced, lane_strides, modes = self.vectorised(self.reduced, lanes)
         # Each entry is a key and a position, aligned like the key.
-        room = power_below((facts.local_bytes - 4096) // (2 * self.program.stages[0].terms[0].dtype.itemsize))
-        self.group = min(self.group, room // LEAST_ENTRIES)
+        room = power_below(
+            (facts.local_bytes - 8 * self.group - 256) // (2 * self.program.stages[0].terms[0].dtype.itemsize)
+        )
+        self.group = min(self.group, room // 2)
         piece, rows = launch.piece // lanes, volume(self.kept)
         capacity = min(power_above(min(3 * launch.k, launch.piece + 1)), room)
         team = min(
-            max(power_above(-(-piece // DEPTH)), capacity // LEAST_ENTRIES, capacity * self.group // room), self.group
+            max(power_above(-(-piece // DEPTH)), capacity // MOST_ENTRIES, capacity * self.group // room), self.group
         )
         blocks = -(-rows // (self.group // team))
-        variant = replace(
-            self.variant("select", lanes, DEPTH, modes, len(self.kept)), entries=max(capacity // team, LEAST_ENTRIES)
-        )
+        variant = replace(self.variant("select", lanes, DEPTH, modes, len(self.kept)), entries=max(capacity // team, 2))
         return Arrangement(
             launch, variant, blocks * launch.pieces, self.kept, reduced, lane_strides, piece, team, blocks
         )

@@ -25,7 +25,7 @@ from dispatch.impls.opencl.planning.arrange import (
 )
 
 #: For each side of a tile: the work-items down and across, and the features between barriers.
-TILES = eval(__import__("os").environ.get("TI", "{64: (16, 16, 64), 32: (8, 8, 32)}"))
+TILES = {64: (8, 16, 64), 32: (8, 8, 32)}
 #: The most queries of a group that has one row of work-items, and the most sums of a work-item.
 FEW, MOST_SUMS = 8, 64
 

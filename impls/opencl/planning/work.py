@@ -20,10 +20,12 @@ def _select_terms(arranged: Arrangement, per_unit: int, waves: int) -> dict[str,
     capacity = variant.entries * arranged.team
     kept = min(launch.k, capacity // 2)
     # After a sort the bar is so much higher that the row goes on for `capacity / kept` times as long until the next.
-    sorts, rounds = 1 + math.log(max(launch.piece / capacity, 1), capacity / kept), -(-launch.k // kept)
+    # A large team finds its first bar by counting, for a whole trip.
+    first = max(capacity, arranged.team * DEPTH * variant.lanes * (arranged.team >= arrange.COUNTING_TEAM))
+    sorts, rounds = 1 + math.log(max(launch.piece / first, 1), capacity / kept), -(-launch.k // kept)
     if launch.piece < capacity:
         rounds = 1
-    steps = rounds * sorts * (capacity.bit_length() ** 2 // 4)
+    steps = rounds * sorts * math.comb(capacity.bit_length(), 2)
     return {
         "trips in turn": waves * rounds * -(-arranged.piece // (arranged.team * DEPTH)),
         "sorting steps in turn": waves * steps,
@@ -46,7 +48,7 @@ def launch_terms(arranged: Arrangement, facts: DeviceFacts) -> dict[str, float]:
             accesses += own / (1 if variant.modes[n] == arrange.STRIDED else variant.lanes)
             if variant.skeleton != "transpose" and stride > 1:
                 wasted += own * (min(stride * size, SECTOR_BYTES) - size)
-    operations = program.operations[0] / (variant.depth / 2 if variant.stacked else 1)
+    operations = program.operations[0] / (min(arranged.tiles, DEPTH) if variant.stacked else 1)
     lead = elements * program.itemsizes[0]
     # Units take groups whole, so the busiest one has its share rounded up; with few groups the rest of a GPU idles.
     per_unit = -(-arranged.groups // facts.units)

@@ -27,7 +27,6 @@ def _compiled(device: OpenClDevice, program: Program, variant: Variant) -> Compi
     ops = program.ops
     exact = "div" in ops or "fmod" in ops or ("sqrt" in ops and not program.stages)
     registers = LARGE_TILE_REGISTERS if variant.tile and variant.tile.item > 4 else 0
-    registers = int(__import__("os").environ.get("REG", 0)) if variant.flash else registers
     return device.compiled((program.digest, variant), partial(source.kernel_source, program, variant), exact, registers)
 
 
