@@ -12,12 +12,12 @@ import numpy as np
 
 import dispatch as dp
 
+#: Those that are not composed of others.
+PLAIN = ("exp", "expm1", "log", "log1p", "sin", "cos", "tan", "atan", "tanh", "rsqrt", "sigmoid")
 #: Each function, and the lowest argument that counts. In the far tail only the absolute error is small.
 FUNCTIONS: dict[str, tuple[Callable[..., Any], float]] = {
-    **{
-        name: (getattr(dp, name), -np.inf)
-        for name in ("exp", "log", "sin", "cos", "tanh", "erf", "rsqrt", "sigmoid", "softplus", "elu")
-    },
+    **{name: (getattr(dp, name), -np.inf) for name in (*PLAIN, "erf", "softplus", "elu")},
+    **{f"pow, to {b}": (partial(dp.pow, b=b), -np.inf) for b in (3, -7.5)},
     "pow, to 2.7": (lambda x, impl: dp.pow(x, np.float32(2.7), impl=impl), -np.inf),
     "pow, of 1.3": (lambda x, impl: dp.pow(np.float32(1.3), x, impl=impl), -np.inf),
     "silu": (dp.silu, -87),

@@ -174,7 +174,7 @@ def product(draw, place, most):
     terms = [draw(st.text("ijkl", max_size=3)) for _ in range(draw(pick([2, 2, 2, 1])))]
     labels = draw(st.permutations(sorted(set("".join(terms)))))
     operands = [f"operands={draw(tensors([sizes[n] for n in term], dtype, place))}" for term in terms]
-    return f"einsum {' '.join(operands)} subscripts={','.join(terms)}->{''.join(labels[: draw(st.integers(0, 3))])}"
+    return f"einsum {' '.join(operands)} subscripts={','.join(terms)}={''.join(labels[: draw(st.integers(0, 3))])}"
 
 
 def image(draw, place, most, channels, dtype, count=2):
@@ -418,5 +418,9 @@ EVERY_PATH = [
     "conv2d x=f16:2x9x7x70:nhwc weight=f32:150x9x3x3 padding=2,0 precision=fast",
     "conv2d x=f32:1x4200x4x4:nhwc weight=f32:8x4200x3x3",
     "conv2d x=f32:1x40x9x9:nhwc weight=f32:40x1x3x3 padding=1 stride=2 groups=40",
+    "attention q=f32:3x20x8 k=f32:1x9x8 v=f32:1x9x8 length=int post=batch_norm mean=f32:20 var=f32:20",
+    "cumsum x=f32:3000x5 axis=0",
+    "interpolate x=f16:2x3x9x21 scale_factor=2",
+    "conv_transpose2d x=f32:9x20x3x3 weight=f32:20x17x3x3 stride=2 padding=1 output_padding=1",
     "avg_pool2d x=f32:2x3x14x14 kernel_size=7 stride=2 padding=3 ceil_mode=true",
 ]

@@ -73,6 +73,8 @@ class Cases(NamedTuple):
     weight: int = 1
     #: For the operands that cannot take just any values.
     values: Mapping[str, Values] = {}
+    #: From the arguments, the value of an operand that a problem's text only says to be an integer, if 2 may not do.
+    integers: Mapping[str, Callable[[Mapping[str, Any]], int]] = {}
     #: Whether the sign of a zero result is fixed. One that comes from a tie or a sum is left open.
     signed_zeros: bool = False
     #: From the attributes and the arguments, the least that the tolerance is relative to.

@@ -21,7 +21,8 @@ def value_text(value: Any) -> str:
         return SHORT_NAMES.get(value.name, value.name)
     if isinstance(value, tuple):
         return ",".join([f"{item[0]}+{item[1]}" if type(item) is tuple else str(item) for item in value]) or ","
-    return str(value).lower()
+    # A shell would take the arrow of einsum for a redirection.
+    return str(value).lower().replace("->", "=")
 
 
 def tensor_text(desc: TensorDesc) -> str:

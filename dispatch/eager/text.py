@@ -1,5 +1,6 @@
 """Reading a problem's one-line form. Every name in it is looked up in a table, and nothing is evaluated."""
 
+import itertools
 import re
 from collections.abc import Callable
 from contextvars import copy_context
@@ -98,7 +99,9 @@ def _value(op: Op, key: str, word: str) -> Any:
     if key == "precision":
         return forcing.checked_precision(word, key)
     if key in op.attrs:
-        if not word[:1].isalpha() and "->" not in word:
+        if "=" in word:
+            return word.replace("=", "->")
+        if not word[:1].isalpha():
             return _numbers(word)
         is_word = isinstance(op.defaults.get(key), str)
         return word if is_word else {"true": True, "false": False, "none": None}.get(word, word)
@@ -142,5 +145,8 @@ def parse(text: str) -> Call:
         raise FormatError(f"cannot read {word[:80]!r} in a problem: {error}") from None
     if missing := [key for key in (*main.operands, *main.attrs) if key not in arguments and key not in main.defaults]:
         raise FormatError(f"a {main.name} problem needs {' and '.join(f'{key}=' for key in missing)}")
+    own = itertools.takewhile(lambda word: not word.startswith("post="), words)
+    for key in main.cases.integers.keys() & {word.removesuffix("=int") for word in own}:
+        arguments[key] = main.cases.integers[key](arguments)
     precision = arguments.pop("precision", None)
     return Call(main.name, arguments, precision)

@@ -90,7 +90,7 @@ def _scale(attrs: Mapping[str, Any], arguments: Mapping[str, Any]) -> float:
 def _draw(parts: Draw) -> str:
     side = max(1, round((4 * parts.size) ** (1 / 3)))
     heads = f"operands={parts.tensor([side, 4, parts.round(side)])}"
-    return f"einsum {heads} {heads} subscripts=qhd,khd->hqk"
+    return f"einsum {heads} {heads} subscripts=qhd,khd=hqk"
 
 
 _EINSUM = define(
@@ -102,8 +102,8 @@ _EINSUM = define(
         _rule,
         Cases(
             [
-                f"einsum operands={ROWS} subscripts=ij->j",
-                "einsum operands=f32:37x3x45 operands=f32:70x3x45 subscripts=qhd,khd->hqk",
+                f"einsum operands={ROWS} subscripts=ij=j",
+                "einsum operands=f32:37x3x45 operands=f32:70x3x45 subscripts=qhd,khd=hqk",
             ],
             _draw,
             "matmul",

@@ -123,6 +123,7 @@ def _indexing(
     name: str, rule: Callable[[Arguments], Outcome], draw: Callable[[Draw], str], *samples: str, **more: Any
 ) -> Op:
     cases = Cases([f"{name} {sample}" for sample in samples], draw, "indexing", values={"indices": _random_indices})
+    cases = cases._replace(integers={"indices": lambda arguments: 0})
     operands = "x indices values" if more.get("updates") else "x indices"
     return movement(name, operands, "axis", rule, cases, roles={"indices": INDICES}, ranges=_index_range, **more)
 

@@ -93,7 +93,7 @@ def _largest_value(attrs: Mapping[str, Any], arguments: Mapping[str, Any]) -> fl
 
 
 def _draw_attention(parts: Draw) -> str:
-    parts.dtype, features = parts.pick(["f32"] * 5 + ["f16", "bf16"]), parts.pick([32, 64, 64, 80, 128])
+    parts.dtype, features = parts.pick(["f32"] * 6 + ["f16", "bf16", "f64"]), parts.pick([32, 64, 64, 80, 128])
     heads, group = parts.between(1, 16), parts.pick([1, 1, 3, 4])
     pairs = 20 * parts.effort / (features * heads * group)
     queries = parts.pick([1, parts.between(2, 16), *[parts.round(parts.between(pairs**0.5 / 2, pairs**0.5))] * 2])
@@ -118,6 +118,7 @@ _ATTENTION = define(
             _draw_attention,
             "attention",
             values={"length": _lengths},
+            integers={"length": lambda arguments: (0, 0, *getattr(arguments["k"], "shape", ()))[-2]},
             scale=_largest_value,
         ),
         {"mask": None, "scale": None, "length": None, "causal": False},

@@ -56,8 +56,6 @@ _BINARY = {
 }
 _REDUCTIONS = {"sum": "sum", "mean": "mean", "max": "max", "min": "min", "mul": "prod"}
 
-_UNEVEN = "padding that differs by side has no counterpart"
-
 
 class PassedOver(Exception):
     """The line is no problem of ours. The message says why."""
@@ -175,9 +173,14 @@ class Line:
                 words += f" post={_known({'sum': 'add'}, name, 'post-op')} b={self.tensor(destination, shape)}"
         return words
 
-    def has_output_of(self, problem: str) -> bool:
-        """For a window, whose padding after the image the line gives only through the size of its output."""
-        return list(_described(problem).result.shape[2:]) == self.image(side="o")[2:]
+    def padding(self) -> str:
+        """Of a window. The line gives that after the image only through the size of its output."""
+        sides = []
+        for axis in "hw":
+            i, o, k, s, d, p = (self.named[name + axis] for name in "ioksdp")
+            after = (o - 1) * s + (k - 1) * (d + 1) + 1 - i - p
+            sides.append((p, p if after <= p < after + s else max(after, 0)))
+        return ",".join(f"{before}+{after}" for before, after in sides)
 
 
 def _described(problem: str) -> Problem:
@@ -235,15 +238,10 @@ def _reduction(line: Line) -> str:
 
 
 def _convolution(line: Line) -> str:
-    sizes, window = line.named, f"stride={line.pair('s')} padding={line.pair('p')} dilation={line.pair('d', 1)}"
+    sizes, window = line.named, f"stride={line.pair('s')} padding={line.padding()} dilation={line.pair('d', 1)}"
     groups = sizes.get("g", 1)
     weight = line.weight([sizes["oc"], sizes["ic"] // groups, sizes["kh"], sizes["kw"]])
-    problem = (
-        f"conv2d x={line.tensor(0, line.image())} weight={weight}{line.bias([sizes['oc']])} {window} groups={groups}"
-    )
-    if not line.has_output_of(problem):
-        raise PassedOver(_UNEVEN)
-    return problem
+    return f"conv2d x={line.tensor(0, line.image())} weight={weight}{line.bias([sizes['oc']])} {window} groups={groups}"
 
 
 def _pooling(line: Line) -> str:
@@ -251,15 +249,9 @@ def _pooling(line: Line) -> str:
     op = _known(kinds, line.algorithm, "algorithm")
     if line.pair("d") != "0,0":
         raise PassedOver("dilated pooling has no counterpart")
-    if line.algorithm == "avg_exclude_padding" and line.pair("p") != "0,0":
-        raise PassedOver("an average that leaves out the padding has no counterpart")
-    window = f"kernel_size={line.pair('k')} stride={line.pair('s')} padding={line.pair('p')}"
-    problem = f"{op} x={line.tensor(0, line.image())} {window}"
-    # With ceil_mode, an average leaves out what a window covers beyond the padding.
-    for option in ["", " ceil_mode=true"][: 1 if line.algorithm == "avg_include_padding" else 2]:
-        if line.has_output_of(problem + option):
-            return problem + option
-    raise PassedOver(_UNEVEN)
+    window = f"kernel_size={line.pair('k')} stride={line.pair('s')} padding={line.padding()}"
+    counted = " count_include_pad=false" * (line.algorithm == "avg_exclude_padding")
+    return f"{op} x={line.tensor(0, line.image())} {window}{counted}"
 
 
 def _inner_product(line: Line) -> str:

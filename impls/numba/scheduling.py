@@ -90,7 +90,7 @@ def by_winograd(patches: Patches, before: Sequence[Arrangement], threads: int) -
     return _with_steps(own.lowered, [*[program_launch(arranged, threads) for arranged in before], main], threads)
 
 
-def attending(plan: attention.Plan, after: Sequence[Arrangement], threads: int) -> Schedule:
+def attending(plan: attention.Plan, others: Sequence[Arrangement], threads: int) -> Schedule:
     finish = None
     if plan.epilogue:
         blocks = plan.epilogue.in_blocks(plan.tall, plan.lowered.problem.result.shape[-1], plan.kernel.accumulator)
@@ -98,4 +98,7 @@ def attending(plan: attention.Plan, after: Sequence[Arrangement], threads: int) 
     table, workspace = attention.table(plan, finish)
     buffers, tasks = (*(finish.buffers if finish else ()), *attention.buffers(plan)), plan.tasks
     main = CpuLaunch(buffers, kernels.of_attention(plan.kernel), table, tasks, min(threads, tasks), workspace)
-    return _with_steps(plan.lowered, [main, *[program_launch(arranged, threads) for arranged in after]], threads)
+    steps = [program_launch(arranged, threads) for arranged in others]
+    # Only the merge comes after it.
+    steps.insert(len(steps) - bool(plan.partials), main)
+    return _with_steps(plan.lowered, steps, threads)

@@ -122,9 +122,7 @@ def test_pad_lanes_are_never_read_and_are_zero_afterwards(family, layout):
 
 @pytest.mark.parametrize("name", ulp.FUNCTIONS)
 def test_error_in_ulp_on_the_cpu(name):
-    assert ulp.worst_error(name, 4099, "numba") <= (
-        4 if name in ("exp", "log", "sin", "cos", "tanh", "rsqrt", "sigmoid") else 16
-    )
+    assert ulp.worst_error(name, 4099, "numba") <= (4 if name in ulp.PLAIN else 16)
 
 
 def test_the_tanh_form_of_gelu_keeps_its_bound_down_the_tail():

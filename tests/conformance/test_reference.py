@@ -18,6 +18,8 @@ RANDOM = np.random.default_rng(0)
 
 SCALAR = {
     **{name: getattr(math, name) for name in ("exp", "sin", "cos", "erf", "tanh", "floor", "ceil")},
+    **{name: getattr(math, name) for name in ("expm1", "tan", "atan", "isnan", "isinf")},
+    "sign": lambda x: math.copysign(1, x),
     "round": round,
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,

@@ -25,6 +25,22 @@ PROBLEMS = [
     "conv2d x=f16:2x3x5x4@device weight=f16:5x3x2x3@device padding=1 stride=2",
     "max_pool2d x=f32:1x3x5x5@device kernel_size=3 stride=2 padding=1",
 ]
+LAYERS = [
+    "pad x=f32:3x5@device pad_width=1+2,7+0 mode=reflect",
+    "pad x=f16:3x8@device pad_width=1+1,0+0",
+    "interpolate x=f32:1x4x3x5:nhwc@device size=4,2 mode=bicubic",
+    "interpolate x=f32:9x3x40@device size=160 mode=linear",
+    "rope x=f32:3x5x8@device cos=f32:5x4@device sin=f32:5x4@device",
+    "cumsum x=f32:2x2501@device axis=1",
+    "cumsum x=i32:70x12@device axis=0",
+    "topk x=f32:2x2500@device k=9",
+    "topk x=f16:5x21@device k=21",
+    "put_along_axis x=f32:3x5@device indices=i32:3x40@device values=f32:3x40@device axis=1",
+    "index_copy x=f32:2x5x8@device indices=i32:3@device values=f32:2x3x8@device axis=1",
+    "conv_transpose1d x=f32:1x4x5@device weight=f32:4x9x4@device stride=3 padding=1",
+    "adaptive_avg_pool2d x=f32:1x2x5x7@device output_size=3",
+    "attention q=f32:2x3x6@device k=f32:1x130x6@device v=f32:1x130x5@device length=i32:0d@device causal=true",
+]
 
 CODE = """
     import sys
@@ -53,7 +69,9 @@ CODE = """
 """
 
 
-@pytest.mark.parametrize("problems", [PROBLEMS[:9], PROBLEMS[9:]], ids=["maps and folds", "norms and products"])
+@pytest.mark.parametrize(
+    "problems", [PROBLEMS[:9], PROBLEMS[9:], LAYERS], ids=["maps and folds", "norms and products", "layers"]
+)
 def test_no_race_and_no_stray_access(python, problems):
     try:
         devices.find("simulator")

@@ -9,7 +9,13 @@ from benchmarks import suites, summary, worker
 from dispatch.eager import text
 from dispatch.testing import filling
 
-ROWS = [row.problem for suite in (suites.memory, suites.compute) for row in suite("", 0) if row.part == "listed"]
+ROWS = [
+    row.problem
+    for suite in (suites.memory, suites.compute, suites.layers)
+    for row in suite("", 0)
+    if row.part == "listed"
+]
+NOT_IN_NUMPY = ("conv", "attention", "interpolate")
 
 
 @pytest.mark.filterwarnings("ignore:overflow")
@@ -20,7 +26,7 @@ def test_a_peer_computes_the_smallest_row_of_each_op(peer, request):
         request.getfixturevalue("torch")
     problems = [text.parse(row).describe("reference").problem for row in ROWS]
     by_size = sorted(zip(ROWS, problems, strict=True), key=lambda pair: -sum(desc.size for desc in pair[1].tensors))
-    smallest = {problem.op: row for row, problem in by_size if (peer, problem.op) != ("NumPy", "conv2d")}
+    smallest = {problem.op: row for row, problem in by_size if peer != "NumPy" or not row.startswith(NOT_IN_NUMPY)}
     for row in smallest.values():
         call = text.parse(row)
         expected = worker._sample(call.bound(filling.filled(call), "reference")())

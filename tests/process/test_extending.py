@@ -29,6 +29,10 @@ def frame(x, width, *, post=None, dtype=None, out=None, impl=None):
 FUNCTIONS["frame"] = lambda x, width: np.pad(x, width)
 """,
     "impls/lowering/movement.py": """
+from dispatch.impls.ir.expr import const
+from dispatch.impls.lowering.epilogue import OpProgram
+from dispatch.impls.lowering.lowered import memoised
+
 
 @memoised
 def _border_program(signature):
@@ -44,8 +48,6 @@ def frame(lowered):
         views = {name: view.starting_at(axis, lowered.attrs["width"]) for name, view in views.items()}
     lowered.launch(copy_program(lowered.signature, 0), x.shape, views | {0: lowered.operand(0)})
 
-
-from dispatch.impls.ir.expr import const
 
 LOWERINGS["frame"] = Lowering(frame)
 """,

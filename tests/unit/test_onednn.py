@@ -44,15 +44,15 @@ def _matmul(**tensors):
 F32, BF16, S8, S32 = (("f32", "abcd"), ("bf16", "ab"), ("s8", "ab"), ("s32", "ab"))
 POOL, CONV = f"pooling,x,forward,{_memory(src=F32, dst=F32)},,alg:pooling_", _memory(src=F32, wei=F32, dst=F32)
 SPILLS, PADS = (f"mb1ic4_ih10oh5kh3sh2dh0ph{pad}_iw10ow5kw3sw2dw0pw{pad}" for pad in (0, 1))
-WINDOW = "x=f32:1x4x10x10 kernel_size=3,3 stride=2,2 padding=0,0"
+WINDOW = "x=f32:1x4x10x10 kernel_size=3,3 stride=2,2 padding={0},{0}"
 ELTWISE = "eltwise,x,forward,data:f32::blocked:ab:{}:f0,,alg:eltwise_{},4x8"
 ONEDNN_LINES = {
-    f"{POOL}max,{SPILLS}": f"max_pool2d {WINDOW} ceil_mode=true",
-    f"{POOL}avg_exclude_padding,{SPILLS}": f"avg_pool2d {WINDOW} ceil_mode=true",
-    f"{POOL}avg_include_padding,{SPILLS}": "padding that differs by side has no counterpart",
-    f"{POOL}avg_exclude_padding,{PADS}": "an average that leaves out the padding has no counterpart",
+    f"{POOL}max,{SPILLS}": f"max_pool2d {WINDOW.format('0+1')}",
+    f"{POOL}avg_exclude_padding,{SPILLS}": f"avg_pool2d {WINDOW.format('0+1')} count_include_pad=false",
+    f"{POOL}avg_include_padding,{SPILLS}": f"avg_pool2d {WINDOW.format('0+1')}",
+    f"{POOL}avg_exclude_padding,{PADS}": f"avg_pool2d {WINDOW.format(1)} count_include_pad=false",
     f"convolution,x,forward,{CONV},,alg:convolution_direct,mb1_ic4oc4_ih8oh4kh3sh2dh0ph0_iw8ow4kw3sw2dw0pw0": (
-        "padding that differs by side has no counterpart"
+        "conv2d x=f32:1x4x8x8 weight=f32:4x4x3x3:const stride=2,2 padding=0+1,0+1 dilation=1,1 groups=1"
     ),
     _matmul(src=BF16, wei=BF16, dst=("f32", "ab")): "matmul a=bf16:4x8 b=bf16:8x2 dtype=f32",
     _matmul(src=S8, wei=S8, dst=S32): "matmul a=i8:4x8 b=i8:8x2 dtype=i32",

@@ -18,6 +18,14 @@
 #define ROW_OF(i) (y + (i) * DOWN)
 #define KEY_OF(j) (x + (j) * ACROSS)
 
+// A GPU keeps arrays in registers only if the loops over them are unrolled. For the largest, PoCL then takes minutes.
+#ifdef ON_CPU
+#define UNROLLED(how) _Pragma("nounroll")
+#else
+#define UNROLLED(how) _Pragma(how)
+#endif
+#define EVERY(name, count) UNROLLED("unroll") for (int name = 0; name < (count); name++)
+
 typedef $real T;
 typedef ${real}4 T4;
 typedef union { T4 four; T lane[4]; } Four;
@@ -56,7 +64,7 @@ $functions
 #define ADD_VALUES(careful) UNROLLED("unroll 2") for (uint first = 0; first < count; first += 4) { \
     Four weights[OWN_ROWS]; \
     EACH(i, OWN_ROWS) weights[i].four = queries[(ROW_OF(i) * PITCH + first) / 4]; \
-    EACH(j, 4) { \
+    EVERY(j, 4) { \
         Four values; \
         VALUES(values, first + j) \
         EACH(i, OWN_ROWS) EACH(lane, RUN) { \
@@ -159,7 +167,7 @@ KERNEL run($parameters) {
                     Four a[OWN_ROWS], b[OWN_KEYS];
                     EACH(i, OWN_ROWS) a[i].four = queries[ROW_OF(i) * (PITCH / 4) + four];
                     EACH(j, OWN_KEYS) b[j].four = keys[KEY_OF(j) * (KEY_PITCH / 4) + four];
-                    EACH(lane, 4) EACH(i, OWN_ROWS) EACH(j, OWN_KEYS) scores[i][j] = fma(a[i].lane[lane], b[j].lane[lane], scores[i][j]);
+                    EVERY(lane, 4) EACH(i, OWN_ROWS) EACH(j, OWN_KEYS) scores[i][j] = fma(a[i].lane[lane], b[j].lane[lane], scores[i][j]);
                 }
             }
 
@@ -179,7 +187,7 @@ KERNEL run($parameters) {
             barrier(CLK_LOCAL_MEM_FENCE);
             for (uint row = id; row < ROWS; row += GROUP) {
                 T top = $lowest;
-                EACH(other, ACROSS) top = fmax(top, gathered[row][other]);
+                EVERY(other, ACROSS) top = fmax(top, gathered[row][other]);
                 combined[row] = top;
             }
             barrier(CLK_LOCAL_MEM_FENCE);
@@ -197,7 +205,7 @@ KERNEL run($parameters) {
                 CARRY(total[i], total_lost[i], shrink[i], more)
             }
 
-            EACH(slice, SLICES) {
+            EVERY(slice, SLICES) {
                 const uint start = first_feature + slice * SLICE;
 #if STAGES_VALUES
                 if (slice) barrier(CLK_LOCAL_MEM_FENCE);
@@ -228,11 +236,11 @@ KERNEL run($parameters) {
     barrier(CLK_LOCAL_MEM_FENCE);
     for (uint row = id; row < ROWS; row += GROUP) {
         T all = 0;
-        EACH(other, ACROSS) all += gathered[row][other];
+        EVERY(other, ACROSS) all += gathered[row][other];
         combined[row] = all;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    EACH(i, OWN_ROWS) EACH(slice, SLICES) EACH(j, RUN / LANES) {
+    EVERY(i, OWN_ROWS) EVERY(slice, SLICES) EVERY(j, RUN / LANES) {
         const uint row = first_row + ROW_OF(i), feature = first_feature + slice * SLICE + x * RUN + j * LANES;
         if (row < rows && feature < width) {
             Place place = origin;

@@ -9,13 +9,7 @@
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
 
-// A GPU keeps an array in registers only if the loops over it are unrolled. A CPU's compiler takes ten times as long then.
-#ifdef ON_CPU
-#define UNROLLED(how)
-#else
-#define UNROLLED(how) _Pragma(how)
-#endif
-#define EACH(name, count) UNROLLED("unroll") for (int name = 0; name < (count); name++)
+#define EACH(name, count) _Pragma("unroll") for (int name = 0; name < (count); name++)
 // NVIDIA's compiler ignores a cap on the registers of a kernel that names its group size.
 #ifdef CAPS_REGISTERS
 #define KERNEL kernel void
