@@ -32,7 +32,7 @@ COUNTING_TEAM = 32
 #: The operations for an element beyond which a map is not bound by the memory.
 COSTLY = 70
 #: In a stacked map, the elements that a work-item gathers at a time, and the most vectors that it takes in all.
-GATHERED, MOST_STACKED = 16, 64
+GATHERED, MOST_STACKED = 16, 16
 #: Every device takes this many bytes of kernel arguments.
 ARGUMENT_BYTES = 1024
 
@@ -243,15 +243,17 @@ class Arranger:
             return None
         if any([stack.strides[n] for n in program.indices]):
             return None
-        # Where each lane gathers by itself, neighbouring work-items should take neighbouring elements.
-        lanes = 1 if any([inner[0].strides[n] for n in program.indices]) else lanes
-        depth = max(min(GATHERED // (lanes * sum([node.op == "gather" for node in program.nodes])), stack.size // 2), 1)
-        inner, lane_strides, modes = self.vectorised(inner, lanes)
-        # As many trips as still leave the device twice full.
-        stacks = max(-(-2 * self.target.facts.units * 2 * BUSY_ITEMS // volume(inner)), -(-stack.size // MOST_STACKED))
-        height = -(-stack.size // (stacks * depth)) * depth
-        if height < DEPTH or volume(inner) * stack.size < DEPTH * self.target.facts.units * BUSY_ITEMS:
+        if volume(self.kept) < lanes * DEPTH * self.target.facts.units * BUSY_ITEMS:
             return None
+        gathers = sum([node.op == "gather" for node in program.nodes])
+        if any([inner[0].strides[n] for n in program.indices]):
+            # Each lane gathers by itself, so the more lanes, the further apart are the loads of neighbours.
+            lanes = min(lanes, power_below(2 * GATHERED // gathers))
+        depth = max(min(GATHERED // (lanes * gathers), stack.size // 2), 1)
+        inner, lane_strides, modes = self.vectorised(inner, lanes)
+        # As high as still leaves eight waves of work-items.
+        height = max(min(stack.size * volume(inner) // (8 * self.target.facts.units * BUSY_ITEMS), MOST_STACKED), DEPTH)
+        height = -(-stack.size // (-(-stack.size // height) * depth)) * depth
         kept = [*inner, Axis(-(-stack.size // height), tuple([stride * height for stride in stack.strides]))]
         variant = replace(self.variant("map", lanes, depth, modes, len(kept)), stacked=True)
         groups, piece = -(-volume(kept) // self.group), self.group
