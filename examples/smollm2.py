@@ -16,6 +16,7 @@ import numpy as np
 import dispatch as dp
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FILES = ["config.json", "model.safetensors", "tokenizer.json"]
 CHAT = (
     "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>\n"
     "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
@@ -92,8 +93,8 @@ def load(device, folder=None):
     from safetensors.numpy import load_file
     from tokenizers import Tokenizer
 
-    files = ["config.json", "model.safetensors", "tokenizer.json"]
-    config, weights, words = (Path(folder or snapshot_download(REPOSITORY, allow_patterns=files), n) for n in files)
+    folder = folder or snapshot_download(REPOSITORY, allow_patterns=FILES)
+    config, weights, words = (Path(folder, name) for name in FILES)
     return Llama(json.loads(config.read_text()), load_file(weights), device), Tokenizer.from_file(str(words))
 
 
