@@ -1,4 +1,4 @@
-"""SmolLM2's greedy tokens and speed, beside PyTorch's: python -m benchmarks.decoding [--device gpu] [--folder FOLDER]"""
+"""SmolLM2's greedy tokens and speed, beside PyTorch's: python -m benchmarks.decoding [--device gpu]"""
 
 import argparse
 import time
