@@ -30,6 +30,7 @@ FUNCTIONS = {
 }
 #: The families whose ops are about one call of NumPy.
 _PLAIN = ("elementwise", "movement")
+_WITH_REMAINDER = ("floor_divide", "remainder")
 
 
 def _wide(dtype: np.dtype) -> np.dtype:
@@ -77,6 +78,9 @@ class Reference(Implementation):
             "post-ops": len(problem.post),
             f"{family} elements": elements,
             "elements widened": 0 if step.exact else elements,
+            # NumPy has no vector loops for these, and takes tens of times as long.
+            "half elements": elements * any([dtypes.is_half(desc.dtype) for desc in problem.tensors]),
+            "elements with a remainder": elements * sum([own.op in _WITH_REMAINDER for own in problem.steps]),
             "post-op elements": problem.result.size * len(problem.post),
             f"{family} products": problem.operations,
         }
