@@ -85,9 +85,9 @@ def judge(groups: Sequence[Group]) -> None:
             add("  on host operands", choose, [g for g in groups if "@" not in g[0].record.problem])
             add("  on device operands", choose, [g for g in groups if "@" in g[0].record.problem])
             add(
-                "  on matmul and conv2d",
+                "  on products and convolutions",
                 choose,
-                [g for g in groups if g[0].record.problem.startswith(("matmul", "conv2d"))],
+                [g for g in groups if g[0].record.problem.startswith(("matmul", "linear", "einsum", "conv"))],
             )
             sent = Counter(
                 g[0].record.problem.split()[0]

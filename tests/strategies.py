@@ -125,7 +125,7 @@ def channel_norm(draw, place, most):
 
 
 def movement(draw, place, most):
-    op = draw(pick(["reshape", "transpose", "reorder", "reorder", "astype", "concatenate", "take"]))
+    op = draw(pick(["reshape", "transpose", "reorder", "reorder", "astype", "concatenate", "take", "stack"]))
     shape, dtype = draw(shapes(2 if op == "reorder" else 1, most)), draw(pick(DTYPES))
     x, axis = draw(tensors(shape, dtype, place)), draw(st.integers(0, len(shape) - 1))
     # A negative float has no unsigned value.
@@ -141,6 +141,8 @@ def movement(draw, place, most):
     if op == "take":
         indices = draw(tensors(draw(shapes(most=20)), draw(pick(["int64", "int32"])), draw(pick([place, ""]))))
         return f"take x={x} indices={indices} axis={axis}"
+    if op == "stack":
+        return f"stack tensors={x} tensors={draw(tensors(shape, dtype, place))} axis={draw(pick([axis, -1]))}"
     if op == "concatenate":
         other = (*shape[:axis], draw(pick([0, 1, 4, 5])), *shape[axis + 1 :])
         return (

@@ -45,7 +45,7 @@ def detector(problem: Problem, in_place: bool) -> Callable[[list[Any]], bool]:
         for place, step in enumerate(problem.steps)
         for name, index in step.args
         if index in step.writes
-    } | {outputs[-1]: "out"}
+    } | {outputs[-1]: OPS[problem.op].operands[0] if problem.updates else "out"}
     # After a view, an element of the result no longer comes from its own place in the operands.
     in_place = in_place and not problem.has_views
     for step in problem.steps:

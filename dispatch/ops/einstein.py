@@ -134,10 +134,20 @@ def _pairs(subscripts: str, shapes: tuple[Shape, ...]) -> list[tuple[int, int, s
 
 
 def einsum(
-    subscripts: str, *operands: Operand, post: Post = None, dtype: Any = None, out: Any = None, impl: str | None = None
+    subscripts: str,
+    *operands: Operand,
+    optimize: Any = None,
+    post: Post = None,
+    dtype: Any = None,
+    out: Any = None,
+    impl: str | None = None,
 ) -> Any:
-    """A sum of products in Einstein's notation, as in NumPy. The result is never a view."""
+    """A sum of products in Einstein's notation, as in NumPy. It is never a view, and `optimize` changes nothing."""
     if len(operands) > 2:
+        if type(impl) is Describing:
+            raise TypeError(
+                f"einsum: {len(operands)} operands are several problems, one for each pair; describe two at a time"
+            )
         values = [coerce(value, f"einsum: operands[{n}]") for n, value in enumerate(operands)]
         descs = {f"operands[{n}]": desc_of(value, f"einsum: operands[{n}]") for n, value in enumerate(values)}
         asked = None if dtype is None else dtypes.real_dtype(dtype, "einsum: dtype")
@@ -145,8 +155,7 @@ def einsum(
         *earlier, last = _pairs(subscripts, tuple([desc.shape for desc in descs.values()]))
         for first, second, own in earlier:
             b, a = values.pop(second), values.pop(first)
-            product = call(_EINSUM, (a, b), (own,), None, dtypes.carrier(whole.compute), None, impl)
-            values.append(product.problem.result if type(impl) is Describing else product)
+            values.append(call(_EINSUM, (a, b), (own,), None, dtypes.carrier(whole.compute), None, impl))
         subscripts, operands, dtype = last[2], tuple(values), whole.dtype
     elif not operands:
         raise ValueError("einsum: there are no operands")

@@ -214,7 +214,9 @@ def put_along_axis(
 
     With `out`, that gets the result, and `x` stays as it is.
     """
-    if axis is not None or type(impl) is Describing:
+    if axis is None and type(impl) is Describing:
+        raise TypeError("put_along_axis: axis=None works on a flattened view of x; describe that, with axis=0")
+    if axis is not None:
         return _update(_PUT_ALONG_AXIS, x, indices, values, axis, post, dtype, out, impl)
     where, written = "put_along_axis: " + ("x" if out is None else "out"), x if out is None else out
     desc = desc_of(target := checked_target(written, where), where)

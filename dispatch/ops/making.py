@@ -114,7 +114,7 @@ def ones(
 
 
 def arange(
-    start: Any,
+    start: Any = None,
     stop: Any = None,
     step: Any = 1,
     dtype: Any = None,
@@ -125,7 +125,7 @@ def arange(
     impl: str | None = None,
 ) -> Any:
     """From `start` in steps to before `stop`, or with one argument from 0 to before that."""
-    ends = (0, start, step) if stop is None else (start, stop, step)
+    ends = (0, start, step) if stop is None else (0 if start is None else start, stop, step)
     if not all([isinstance(end, numbers.Real) for end in ends]):
         raise TypeError(f"arange: start, stop and step must be numbers, got {ends!r:.80}")
     if not step or not all(map(math.isfinite, ends)):

@@ -285,6 +285,14 @@ def astype(x: Operand, dtype: Any, *, post: Post = None, out: Any = None, impl: 
     return call(_ASTYPE, (x,), (dtype,), post, None, out, impl)
 
 
+def listed(op: str, tensors: Any) -> tuple[Operand, ...]:
+    if not isinstance(tensors, list | tuple | np.ndarray | Tensor) or isinstance(tensors, TensorDesc):
+        raise TypeError(f"{op}: tensors must be a list or tuple, got {type(tensors).__name__}")
+    if not len(tensors):
+        raise ValueError(f"{op}: tensors is empty")
+    return tuple(tensors)
+
+
 def concatenate(
     tensors: Sequence[Operand],
     axis: int | None = 0,
@@ -295,8 +303,4 @@ def concatenate(
     impl: str | None = None,
 ) -> Any:
     """Join tensors along an existing axis, or with None all their elements in logical order."""
-    if not isinstance(tensors, list | tuple | np.ndarray | Tensor) or isinstance(tensors, TensorDesc):
-        raise TypeError(f"concatenate: tensors must be a list or tuple, got {type(tensors).__name__}")
-    if not len(tensors):
-        raise ValueError("concatenate: tensors is empty")
-    return call(_CONCATENATE, tuple(tensors), (axis,), post, dtype, out, impl)
+    return call(_CONCATENATE, listed("concatenate", tensors), (axis,), post, dtype, out, impl)

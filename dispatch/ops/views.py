@@ -1,4 +1,4 @@
-"""More ways to view a tensor, and to join or split them. Most are a `reshape`, a slice or a `concatenate`."""
+"""More ways to view a tensor, and to join or split them. Some are just a `reshape` or a slice."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from dispatch.core.cases import Cases
+from dispatch.core.cases import ROWS, Cases
 from dispatch.core.desc import Shape, TensorDesc, checked_axis, integers
 from dispatch.core.dlpack import exportable
 from dispatch.core.op import BUILT_ON
-from dispatch.core.rules import Arguments, Outcome, broadcast
+from dispatch.core.rules import LIST, Arguments, Outcome, broadcast
 from dispatch.eager.calls import Describing, call
 from dispatch.ops.arguments import Axes, Operand, Post
-from dispatch.ops.movement import concatenate, moved, movement, reorder, reshape, viewable
+from dispatch.ops.movement import listed, moved, movement, reorder, reshape, viewable
 from dispatch.tensor import Tensor
 from dispatch.tensor.operands import coerce, desc_of
 
@@ -36,6 +36,15 @@ def _broadcast_to(args: Arguments) -> Outcome:
     return moved(args, shape, args.tensors["x"], ("shape", shape))
 
 
+def _stack(args: Arguments) -> Outcome:
+    first = args.tensors["tensors[0]"].shape
+    for name, tensor in args.tensors.items():
+        if tensor.shape != first:
+            raise ValueError(f"stack: {name} has shape {tensor.shape}, but tensors[0] has {first}")
+    axis = checked_axis(args.attrs["axis"], len(first) + 1, "stack: axis")
+    return moved(args, (*first[:axis], len(args.tensors), *first[axis:]), None, ("axis", axis))
+
+
 _BROADCAST_TO = movement(
     "broadcast_to",
     "x",
@@ -46,7 +55,19 @@ _BROADCAST_TO = movement(
         lambda parts: f"broadcast_to x={parts.tensor([parts.size // 4 + 1])} shape=4,{parts.size // 4 + 1} dtype=f32",
     ),
 )
-BUILT_ON.update(squeeze="reshape", expand_dims="reshape", split="reshape", stack="concatenate")
+_STACK = movement(
+    "stack",
+    "tensors",
+    "axis",
+    _stack,
+    Cases(
+        [f"stack tensors={ROWS} tensors=f16:67x131 axis=1"],
+        lambda parts: "stack" + f" tensors={parts.tensor(parts.matrix())}" * 2,
+    ),
+    defaults={"axis": 0},
+    roles={"tensors": LIST},
+)
+BUILT_ON.update(squeeze="reshape", expand_dims="reshape", split="reshape")
 
 
 def _described(x: Any, where: str) -> tuple[Any, TensorDesc]:
@@ -67,7 +88,7 @@ def broadcast_to(
     out: Any = None,
     impl: str | None = None,
 ) -> Any:
-    """`x` repeated to `shape`. A read-only view, unless `x` is blocked or `post`, `dtype` or `out` is given."""
+    """`x` repeated to `shape`. A view, unless `x` is blocked or `post`, `dtype` or `out` is given."""
     value = viewable("broadcast_to", x, post, dtype, out, impl)
     if value is None or (desc := desc_of(value, "broadcast_to: x")).blocking:
         return call(_BROADCAST_TO, (x,), (shape,), post, dtype, out, impl)
@@ -122,22 +143,7 @@ def stack(
     impl: str | None = None,
 ) -> Any:
     """Join tensors of one shape along a new axis."""
-    if not isinstance(tensors, list | tuple | np.ndarray | Tensor) or isinstance(tensors, TensorDesc):
-        raise TypeError(f"stack: tensors must be a list or tuple, got {type(tensors).__name__}")
-    if not (described := [_described(x, f"stack: tensors[{n}]") for n, x in enumerate(tensors)]):
-        raise ValueError("stack: tensors is empty")
-    first, parts = described[0][1].shape, []
-    place = checked_axis(axis, len(first) + 1, "stack: axis")
-    shape = (*first[:place], 1, *first[place:])
-    for n, (x, desc) in enumerate(described):
-        if desc.shape != first:
-            raise ValueError(f"stack: tensors[{n}] has shape {desc.shape}, but tensors[0] has {first}")
-        if isinstance(x, TensorDesc):
-            plain = TensorDesc(first, desc.dtype, device=desc.device) if desc.blocking else desc
-            parts.append(plain._replace(shape=shape, strides=(*plain.strides[:place], 0, *plain.strides[place:])))
-        else:
-            parts.append(reshape(x, shape))
-    return concatenate(parts, place, post=post, dtype=dtype, out=out, impl=impl)
+    return call(_STACK, listed("stack", tensors), (axis,), post, dtype, out, impl)
 
 
 def split(

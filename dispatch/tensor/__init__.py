@@ -1,6 +1,8 @@
 """`Tensor`: blocked, on a device, or constant."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -117,8 +119,10 @@ class Tensor(Stored):
         return self.astype(self.dtype)
 
     def to(self, device: Any = None, dtype: Any = None) -> Any:
-        """On that device and in that type, as `to_device` and `astype` give it. A type may also come first, alone."""
-        if dtype is None and _names_a_dtype(device):
+        """On that device and in that type, as `to_device` and `astype` give it. A type or a tensor may come alone."""
+        if isinstance(device, Tensor):
+            device, dtype = device.device, device.dtype
+        elif dtype is None and _names_a_dtype(device):
             device, dtype = None, device
         is_same = dtype is None or real_dtype(dtype, "to: dtype") == self.dtype
         converted = self if is_same else self.astype(dtype)
@@ -174,10 +178,14 @@ class Tensor(Stored):
         outputs = options.get("out", ())
         if any(map(_overrides_ufuncs, (*inputs, *outputs))):
             return NotImplemented
-        device, ours = numpy_functions.device_of((*inputs, *outputs)), numpy_functions.our_ufunc(ufunc)
-        is_ours = device != HOST or ufunc.__name__ in numpy_functions.OPERATORS
-        if ours and is_ours and method == "__call__" and options.keys() <= {"out"}:
-            return ours(*inputs, out=next(iter(outputs), None))
+        device, is_operator = (
+            numpy_functions.device_of((*inputs, *outputs)),
+            ufunc.__name__ in numpy_functions.OPERATORS,
+        )
+        is_plain = method == "__call__" and options.keys() <= {"out"}
+        if is_plain and (device != HOST or is_operator) and (ours := numpy_functions.our_ufunc(ufunc, inputs)):
+            with suppress(*() if is_operator or outputs else numpy_functions.REFUSALS):
+                return ours(*inputs, out=next(iter(outputs), None))
         if any(isinstance(value, Tensor) for value in (*outputs, *inputs[: method == "at"])):
             return NotImplemented
         return numpy_functions.through_the_host(getattr(ufunc, method), inputs, options, partial(_placed, device))
@@ -191,7 +199,12 @@ class Tensor(Stored):
             )
         device = numpy_functions.device_of((*args, *options.values()))
         if (device != HOST or function is np.transpose) and (ours := numpy_functions.our_call(function, args, options)):
-            return ours()
+            writes = function is np.put_along_axis or isinstance(ours.keywords.get("out"), Tensor)
+            with suppress(*() if writes else numpy_functions.REFUSALS):
+                result = ours()
+                # A reduction to one number gives a scalar, as in NumPy.
+                is_number = isinstance(result, Tensor) and not result.shape and not writes
+                return result._values()[()] if is_number else result
         # An array's own method runs NumPy's code, without asking any tensor that is left in another kind of sequence.
         plain = partial(np.empty(0).__array_function__, function, (np.ndarray,))
         return numpy_functions.through_the_host(lambda *a, **k: plain(a, k), args, options, partial(_placed, device))
@@ -266,6 +279,7 @@ class Tensor(Stored):
                 strides.append(stride * picked.step)
                 shift += stride * picked.start
             else:
+                item = int(item) if isinstance(item, Tensor) and not item.shape and item.dtype.kind in "iu" else item
                 index = integer(item, "a tensor's index, if not a slice (dispatch.take takes arrays),")
                 if not -size <= index < size:
                     raise IndexOutOfRange(f"index {index} is out of range for axis {axis} of size {size}")
@@ -299,6 +313,19 @@ class Tensor(Stored):
 
     def __int__(self) -> int:
         return int(self.item())
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise TypeError(
+                f"only a 0-d tensor of integers is an index, not one of {self.dtype} and shape {self.shape}"
+            )
+        return int(self)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec and not self.shape else super().__format__(spec)
 
     def __repr__(self) -> str:
         kind = ", constant" if self.desc.constant else ""
@@ -349,7 +376,7 @@ def _placed(device: str, array: np.ndarray) -> Any:
 def _names_a_dtype(value: Any) -> bool:
     """A device is None, a number, a pyopencl object or a name, which a short one such as "b" could be a part of."""
     if isinstance(value, str):
-        return value in np.sctypeDict or value == "bfloat16"
+        return value in np.sctypeDict or bool(re.fullmatch(r"bfloat16|[<>=]?[fiu][1248]", value))
     return isinstance(value, np.dtype | type) or type(value).__name__ == "dtype"
 
 

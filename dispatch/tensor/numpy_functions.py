@@ -4,6 +4,7 @@ A call that one of our ops can do runs there. For any other, NumPy gets a copy o
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ OPERATORS = (
     *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "power", "matmul"),
     *("less", "less_equal", "greater", "greater_equal", "equal", "not_equal"),
 )
+#: What an op raises, before it writes anything, for arguments that NumPy may still take: complex numbers, for one.
+REFUSALS = TypeError, ValueError
 _UFUNCS = {"power": "pow", "absolute": "abs", "arctan": "atan", "rint": "round"}
 #: NumPy's parameters in their order, up to the first that we lack. A second name is ours, and a * marks a keyword.
 _FUNCTIONS = {
@@ -55,17 +58,19 @@ def device_of(values: Sequence[Any]) -> str:
     return HOST
 
 
-def our_ufunc(ufunc: np.ufunc) -> Callable[..., Any] | None:
+def our_ufunc(ufunc: np.ufunc, inputs: Sequence[Any]) -> Callable[..., Any] | None:
     name = _UFUNCS.get(ufunc.__name__, ufunc.__name__)
+    if ufunc is np.rint and np.dtype(getattr(inputs[0], "dtype", int)).kind in "biu":
+        return None  # It gives floats.
     # Other libraries' ufuncs may have the same names.
     return FUNCTIONS[name] if name in OPS and getattr(np, ufunc.__name__, None) is ufunc else None
 
 
-def our_call(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Callable[[], Any] | None:
+def our_call(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> partial[Any] | None:
     """The call of our function that means the same, if there is one."""
     name = function.__name__
     if name == "einsum" and isinstance(args[0], str) and options.keys() <= {"out", "dtype", "optimize"}:
-        return lambda: FUNCTIONS[name](*args, out=options.get("out"), dtype=options.get("dtype"))
+        return partial(FUNCTIONS[name], *args, **options)
     if name not in _FUNCTIONS or getattr(np, name) is not function:
         return None
     words = _FUNCTIONS[name].split()
@@ -73,16 +78,11 @@ def our_call(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> 
     given = dict(zip(ours, args, strict=False)) | dict(options)
     if len(args) > sum("*" not in word for word in words) or not given.keys() <= ours.keys():
         return None
-    if (name == "where" and len(args) < 3) or (name == "pad" and not _is_plain_padding(given)):
+    if name == "pad" and "constant_values" in given and given.get("mode", "constant") != "constant":
         return None
     defaults = {"axis": None} if name == "take" else {}
     own = FUNCTIONS[{"amax": "max", "amin": "min"}.get(name, name)]
-    return lambda: own(**defaults | {ours[key]: value for key, value in given.items()})
-
-
-def _is_plain_padding(given: Mapping[str, Any]) -> bool:
-    modes = ("constant", "edge", "reflect", "symmetric", "wrap")
-    return given.get("mode", "constant") in modes and not np.ndim(given.get("constant_values", 0))
+    return partial(own, **defaults | {ours[key]: value for key, value in given.items()})
 
 
 def through_the_host(

@@ -29,10 +29,14 @@ def _marked_ops(node: Any) -> tuple[str, ...] | None:
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if "dispatch_impl" in metafunc.fixturenames:
+    is_chosen = any(
+        "dispatch_impl" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize") if mark.args
+    )
+    if "dispatch_impl" in metafunc.fixturenames and not is_chosen:
         wanted, ops = metafunc.config.getoption("--dispatch-impl"), _marked_ops(metafunc.definition) or [None]
         for name in wanted or ():
-            force(name)  # A misspelt name would otherwise skip every test.
+            if not any(matches(known, [name]) for known in implementations()):
+                raise pytest.UsageError(f"--dispatch-impl {name} is none of {', '.join(implementations())}")
         names = [name for name in implementations() if all(name in implementations(op) for op in ops)]
         metafunc.parametrize("dispatch_impl", [n for n in names if not wanted or matches(n, wanted)], indirect=True)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from dispatch.core.desc import Shape
 from dispatch.core.dtypes import BOOL
-from dispatch.impls.ir.expr import Expr, apply, cast, const, select
+from dispatch.impls.ir.expr import Expr, apply, at_least, cast, const, select
 from dispatch.impls.ir.program import Program
 from dispatch.impls.lowering.epilogue import OpProgram, step_views
 from dispatch.impls.lowering.lowered import Lowered, Lowering, Signature, Views, always, memoised
@@ -63,7 +63,12 @@ def of(lowered: Lowered) -> Attention:
 
 def addend(mask: Expr, dtype: np.dtype) -> Expr:
     """What a mask adds to a score."""
-    return select(mask, 0, const(-math.inf, dtype)) if mask.dtype == BOOL else cast(mask, dtype)
+    if mask.dtype == BOOL:
+        return select(mask, 0, const(-math.inf, dtype))
+    if mask.dtype.itemsize > dtype.itemsize:
+        # Only -inf hides a key, so a finite number must not round to it.
+        mask = select(mask.eq(-math.inf), mask, at_least(mask, float(np.finfo(dtype).min)))
+    return cast(mask, dtype)
 
 
 def masked(score: Expr, added: Expr) -> Expr:

@@ -240,8 +240,8 @@ class Lowering(NamedTuple):
     #: Whether launches can run on the problem's blocked tensors, the second argument, as they are. A partly filled last
     #: block gets a launch of its own, which cannot be when one row runs through all the blocks.
     takes_blocked: Callable[[Problem, Sequence[TensorDesc]], bool] = lambda problem, blocked: False
-    #: Whether the target has a choice between whole rows and pieces of them.
-    has_rows: Callable[[Problem], bool] = lambda problem: False
+    #: Whether the target has a choice between whole rows and pieces of them. None if it never has.
+    has_rows: Callable[[Problem], bool] | None = None
     #: What in the problem needs float64 although its tensors have another type, if anything does.
     needs_fp64: Callable[[Problem], str | None] = lambda problem: None
     #: Why no kernel can run the problem, if none can.

@@ -1,4 +1,4 @@
-"""Reshape, transpose and concatenate."""
+"""Reshape, transpose, concatenate and stack."""
 
 from collections.abc import Sequence
 
@@ -80,9 +80,12 @@ def concatenate(lowered: Lowered) -> None:
             shifted = {
                 n: replace(v, strides=dense_strides(part.shape, order, v.strides[0])) for n, v in shifted.items()
             }
-        slot, program = programs[part.dtype]
-        lowered.launch(program, part.shape, shifted | {slot: lowered.operand(index)})
-        start += part.size if axis is None else part.shape[axis]
+        (slot, program), shape, source = programs[part.dtype], part.shape, lowered.operand(index)
+        if lowered.step.op == "stack":
+            shape = (*shape[:axis], 1, *shape[axis:])
+            source = source.placed([n for n in range(len(shape)) if n != axis], len(shape))
+        lowered.launch(program, shape, shifted | {slot: source})
+        start += part.size if axis is None else shape[axis]
 
 
 def _concatenates_blocked(problem: Problem, blocked: Sequence[TensorDesc]) -> bool:
@@ -99,4 +102,5 @@ LOWERINGS = {
     "reshape": Lowering(reshape, always),
     "transpose": Lowering(transpose, always),
     "concatenate": Lowering(concatenate, _concatenates_blocked),
+    "stack": Lowering(concatenate),
 }

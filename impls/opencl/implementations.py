@@ -98,11 +98,14 @@ class OnDevice(BaseImplementation):
 class Streaming(OnDevice):
     """Whole rows in groups of 256 ("direct") or of 1024 ("wide"), or rows in pieces that are then merged ("split")."""
 
-    ops = frozenset(table.LOWERINGS)
-
     def __init__(self, variant: str, facts: DeviceFacts, device: Device | None, group: int, splits: bool) -> None:
         super().__init__(variant, facts, device, Gpu(facts, min(group, facts.max_group), splits))
         self.is_wide = group > 256
+        self.ops = frozenset(
+            op
+            for op, own in table.LOWERINGS.items()
+            if not (self.is_wide or splits) or (own.has_rows and (splits or own.lower))
+        )
 
     def priced_as(self, problem: Problem) -> str:
         return "opencl"
@@ -116,10 +119,9 @@ class Streaming(OnDevice):
         ]
 
     def unsupported(self, problem: Problem) -> str | None:
-        if (self.is_wide or self.target.splits) and not table.LOWERINGS[problem.op].has_rows(problem):
-            return "it only differs from opencl:direct for ops that work along rows"
-        if self.is_wide and problem.op == "attention":
-            return "attention has no use for larger work-groups"
+        has_rows = table.LOWERINGS[problem.op].has_rows
+        if (self.is_wide or self.target.splits) and not (has_rows and has_rows(problem)):
+            return "it only differs from opencl:direct where it works along rows"
         if self.is_wide and self.target.group <= 256:
             return f"{self.device_facts.name} has no work-groups above 256"
         return super().unsupported(problem)

@@ -30,6 +30,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "transpose": lambda x, axes: x.transpose(axes),
     "reorder": lambda x, layout, channel_axis: x,
     "concatenate": lambda tensors, axis: np.concatenate(tensors, axis),
+    "stack": lambda tensors, axis: np.stack(tensors, axis),
     "take": lambda x, indices, axis: np.take(x, indices.astype(np.intp), axis),
     "take_along_axis": lambda x, indices, axis: np.take_along_axis(x, indices.astype(np.intp), axis),
     "put_along_axis": put_along_axis,

@@ -42,6 +42,11 @@ def test_the_reference_does_not_hold_all_scores_either():
     assert peak < 1500**2 * 4
 
 
+def test_a_finite_mask_hides_nothing_however_low(family):
+    q, v = normal(4, 40), normal(5, 40)
+    np.testing.assert_allclose(dp.attention(q, v, v, np.full(5, -1e300)), np.tile(v.mean(0), (4, 1)), atol=1e-6)
+
+
 def before_a_guard_page(values, room):
     """An array of `room` rows that starts with `values`. Touching any other row kills the process."""
     size = -(-values.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE

@@ -66,8 +66,15 @@ def test_making_a_tensor_on_a_device_uploads_nothing(device, monkeypatch):
 
 def test_numpys_functions_leave_a_tensor_on_its_device(device, monkeypatch):
     x, read = dp.to_device(X), device.read
-    ours = [np.exp, np.abs, np.sum, lambda a: np.where(a > 0, a, 0), lambda a: np.concatenate([a, a], axis=1)]
+    ours = [
+        np.exp,
+        np.abs,
+        lambda a: np.sum(a, 0),
+        lambda a: np.where(a > 0, a, 0),
+        lambda a: np.concatenate([a, a], axis=1),
+    ]
     others = [np.sinh, np.sort, np.zeros_like, lambda a: np.max(a, axis=0, initial=1), lambda a: np.modf(a)[1]]
+    others += [lambda a: np.cumsum(a, dtype=int), lambda a: np.rint(a.astype("i4"))]
     for function in ours + others:
         monkeypatch.setattr(device, "read", None if function in ours else read)
         with dp.force("opencl"):
@@ -76,6 +83,13 @@ def test_numpys_functions_leave_a_tensor_on_its_device(device, monkeypatch):
         assert result.device == x.device
         close(result, np.asarray(function(X)))
     assert np.allclose(x, X) and np.shape(x) == X.shape and type(np.exp(dp.constant(X))) is np.ndarray
+    np.testing.assert_equal(np.argmax(x), X.argmax())
+    assert np.maximum(x, 1j).dtype == np.complex64
+    assert (range(99)[x.argmax()], f"{x.max():.2f}", round(x.max(), 1)) == (
+        X.argmax(),
+        f"{X.max():.2f}",
+        round(X.max().item(), 1),
+    )
     # A write to a copy on the host would be lost.
     with pytest.raises(ValueError, match="read-only"):
         np.copyto(x, 0)
@@ -118,6 +132,8 @@ ERRORS = {
     f"interpolate x={IMAGE} size=2 scale_factor=2": "either size or scale_factor",
     f"interpolate x={IMAGE} scale_factor=0.1": r"would go from \(5, 5\) to \(0, 0\) pixels",
     f"interpolate x={IMAGE} size=2 mode=area": "mode must be one of nearest",
+    f"stack tensors={Q} tensors={IMAGE}": r"tensors\[1\] has shape \(1, 4, 5, 5\)",
+    "einsum operands=f32:2 operands=f32:2 operands=f32:2 subscripts=i,i,i": "describe two at a time",
     f"topk x={Q} k=9": "k=9 must be from 0 to the size of axis 3",
     f"take_along_axis x={Q} indices=i64:5x8": "needs the rank of x",
     "put_along_axis x=i32:4 indices=i64:2 values=0.5 axis=0": "values is float, which a tensor of int32 cannot hold",

@@ -23,7 +23,7 @@ def test_without_the_fixture():
 
 
 def test_the_names_that_can_be_forced():
-    assert {"reference:numpy", "numba:serial", "opencl:direct"} <= set(dp.implementations("stack"))
+    assert {"reference:numpy", "numba:serial", "opencl:direct"} <= set(dp.implementations("zeros"))
     assert set(dp.implementations("relu")) < set(dp.implementations("attention")) < set(dp.implementations())
     for name in dp.implementations():
         dp.force(name)
