@@ -52,9 +52,10 @@ class Llama:
     def logits(self, tokens, start, caches, rotations):
         """Those of the token after `tokens`, whose first has the position `start`."""
         count, eps, heads, shared = len(tokens), self.config["rms_norm_eps"], self.heads, self.shared
-        positions = start if count == 1 else dp.arange(start, start + count, device=self.device)
+        # One index goes to a kernel as a number, with nothing to upload.
+        ids, positions = (tokens[0], start) if count == 1 else (np.array(tokens), np.arange(start, start + count))
         cos, sin = (dp.take(table, positions) for table in rotations)
-        x = dp.take(self.embeddings, tokens)
+        x = dp.take(self.embeddings, ids).reshape(count, -1)
         for layer, (keys, values) in zip(self.layers, caches, strict=True):
             qkv = dp.linear(dp.rms_norm(x, layer["norm"], eps=eps), layer["qkv"])
             # Heads first, as a view.
@@ -78,12 +79,13 @@ class Llama:
             np.arange(room), self.config["rope_theta"] ** -(np.arange(0, self.features, 2) / self.features)
         )
         rotations = [dp.to_device(function(angles).astype(np.float32), device) for function in (np.cos, np.sin)]
-        tokens, start = dp.to_device(np.array(prompt), device), 0
+        tokens, start = prompt, 0
         for _ in range(most):
-            tokens, start = dp.argmax(self.logits(tokens, start, caches, rotations), 1), start + len(tokens)
-            if (token := tokens.item()) == self.config["eos_token_id"]:
+            token = dp.argmax(self.logits(tokens, start, caches, rotations)).item()
+            if token == self.config["eos_token_id"]:
                 return
             yield token
+            tokens, start = [token], start + len(tokens)
 
 
 def load(device, folder=None):
