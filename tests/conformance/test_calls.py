@@ -277,9 +277,9 @@ def test_steps_take_further_arguments(family):
 
 
 def test_other_dtypes_come_from_the_reference():
-    x = np.array([-3, 30000], np.int16)
+    x = np.array([3, 4_000_000_000], np.uint32)
     assert dp.describe("relu", x).impl == "reference:numpy"
-    assert dp.relu(x).tolist() == [0, 30000]
+    assert dp.relu(x).tolist() == [3, 4_000_000_000]
     assert dp.less(np.array([2**63 - 1]), np.array([2**63], np.uint64)).all()
 
 

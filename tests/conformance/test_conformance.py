@@ -29,6 +29,13 @@ GROUPS = {
     **{f"elementwise {n}": strategies.ELEMENTWISE[n::4] for n in range(4)},
     **{name: [name] for name, op in OPS.items() if name == op.name and name not in strategies.ELEMENTWISE},
 }
+#: Ops and kinds of problem that PoCL takes longest over, and whose kernels quicker tests run too.
+SLOW_OPS = {"conv1d", "conv3d", "conv_transpose1d", "conv_transpose3d", "linear"}
+SLOW_KINDS = {"attention", "axis_norm", "conv", "product"}
+
+
+def case(*values, is_slow):
+    return pytest.param(*values, marks=[pytest.mark.slow] * is_slow)
 
 
 @pytest.mark.parametrize("name", sorted(name for name, op in OPS.items() if name == op.name))
@@ -46,8 +53,13 @@ def test_every_op_has_samples_that_are_not_degenerate(name):
     assert drawn_for(name, random.Random(0), 500).startswith(name)
 
 
-@pytest.mark.parametrize("group", GROUPS)
-@pytest.mark.parametrize("family", ["reference", "numba", "opencl"])
+@pytest.mark.parametrize(
+    ("family", "group"),
+    [
+        case(family, group, is_slow=family == "opencl" and group in SLOW_OPS)
+        for family, group in itertools.product(["reference", "numba", "opencl"], GROUPS)
+    ],
+)
 def test_every_implementation_passes_check(family, group, request):
     places = ["cpu", request.getfixturevalue("device").name] if family == "opencl" else ["cpu"]
     check_all(family, GROUPS[group], places)
@@ -129,7 +141,7 @@ def test_numba_agrees_with_the_reference(kind, data):
     agree(data.draw(strategies.problems(kind)), "numba")
 
 
-@pytest.mark.parametrize("kind", strategies.FAMILIES)
+@pytest.mark.parametrize("kind", [case(kind, is_slow=kind in SLOW_KINDS) for kind in strategies.FAMILIES])
 @given(data=st.data())
 def test_opencl_agrees_with_the_reference(kind, device, data):
     agree(

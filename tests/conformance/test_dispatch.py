@@ -63,9 +63,9 @@ def test_a_problem_on_a_gpu_stays_there(device, monkeypatch):
 
 
 def test_the_table_shows_every_candidate_with_its_terms_or_its_reason():
-    descriptor = dp.describe("relu", X.astype(np.int16))
+    descriptor = dp.describe("relu", X.astype(np.uint32))
     assert all((c.seconds is None) != (c.reason is None) for c in descriptor.candidates)
-    assert "unimplemented: there is no kernel for operands of dtype int16" in str(descriptor)
+    assert "unimplemented: there is no kernel for operands of dtype uint32" in str(descriptor)
     assert "*  reference:numpy" in str(descriptor)
     assert " calls" in str(descriptor)
 
@@ -86,8 +86,8 @@ def test_a_primitive_keeps_its_scalars_and_takes_the_tensors_in_order():
 
 
 def test_forcing_never_falls_back():
-    with pytest.raises(dp.Unimplemented, match="no kernel for operands of dtype int16") as caught:
-        dp.relu(X.astype(np.int16), impl="numba")
+    with pytest.raises(dp.Unimplemented, match="no kernel for operands of dtype uint32") as caught:
+        dp.relu(X.astype(np.uint32), impl="numba")
     assert "numba:serial" in pickle.loads(pickle.dumps(caught.value)).reasons
     with pytest.raises(dp.Unimplemented, match="no kernel for relu"):
         dp.relu(X, impl="numba:tiled-serial")

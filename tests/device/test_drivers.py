@@ -27,7 +27,7 @@ def is_bad(tensor):
     try:
         np.asarray(tensor)
     except IndexError as error:
-        assert "indices that are out of range" in str(error)
+        assert "indices or lengths that are out of range" in str(error)
         return True
     return False
 
@@ -50,7 +50,7 @@ def test_a_bad_index_spoils_its_result_and_what_is_made_from_it_and_nothing_else
 def test_a_bad_value_that_nobody_reads_raises_once_at_the_next_wait(cl):
     x = dp.to_device(NUMBERS)
     dp.take(x, x + 1)
-    with pytest.raises(IndexError, match="indices that are out of range"):
+    with pytest.raises(IndexError, match="indices or lengths that are out of range"):
         dp.synchronize()
     dp.synchronize()
     with pytest.raises(ValueError, match="negative power"):

@@ -182,7 +182,7 @@ class Faults:
         failed = doubt.calls & batch.failed
         batch.reported |= failed
         if failed & batch.bad_index:
-            raise IndexOutOfRange("an earlier call on the device had indices, or a length of attention, out of range")
+            raise IndexOutOfRange("an earlier call on the device had indices or lengths that are out of range")
         if failed:
             raise ValueError("pow: in an earlier call on the device, b held a negative power of an integer")
 
