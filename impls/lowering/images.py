@@ -1,6 +1,6 @@
 """What the lowerings of ops on images share: the order of their axes, and reading through a window with padding."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import reduce
 from operator import and_
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from dispatch.impls.ir.expr import Expr, cast, select
 from dispatch.impls.ir.program import Program
 from dispatch.impls.lowering.epilogue import OpProgram, step_views
 from dispatch.impls.lowering.lowered import Lowered, Views
-from dispatch.impls.lowering.views import View, constant_view
+from dispatch.impls.lowering.views import View, constant_view, position_view
 
 
 def sides(padding: Sequence[Any]) -> list[tuple[int, int]]:
@@ -103,6 +103,21 @@ def guard_views(reaches: Sequence[Reach], shape: Shape) -> tuple[Guards, Views]:
         views["size", n] = constant_view(reach.size, len(shape))
         largest = max(largest, reach.size + sum(reach.margins(shape)))
     return Guards(len(reaches), I32 if largest < 2**30 else I64), views
+
+
+def ramp(program: Program, name: Hashable, dtype: np.dtype) -> Expr:
+    """A position times a step, plus a start. A device's strides have 32 bits, so in int64 the program multiplies."""
+    if dtype == I32:
+        return program.index(name, dtype)
+    position, step, start = (program.index((name, part), dtype) for part in ("position", "step", "start"))
+    return position * step + start
+
+
+def ramp_views(name: Hashable, dtype: np.dtype, axis: int, rank: int, step: int, start: int = 0) -> Views:
+    if dtype == I32:
+        return {name: position_view(axis, rank, step, start)}
+    sizes: Views = {(name, "step"): constant_view(step, rank), (name, "start"): constant_view(start, rank)}
+    return sizes | {(name, "position"): position_view(axis, rank)}
 
 
 def through_windows(view: View, strides: Shape, reaches: Sequence[Reach]) -> View:

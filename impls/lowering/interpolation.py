@@ -20,6 +20,7 @@ from dispatch.impls.ir.expr import Expr, apply, at_least, at_most, bitcast, cast
 from dispatch.impls.ir.program import Program
 from dispatch.impls.lowering.elementwise import copy_program, moved, reorder
 from dispatch.impls.lowering.epilogue import OpProgram, step_views
+from dispatch.impls.lowering.images import ramp, ramp_views
 from dispatch.impls.lowering.lowered import Lowered, Lowering, Signature, Views, memoised
 from dispatch.impls.lowering.views import View, constant_view, offset_dtype, position_view
 
@@ -43,7 +44,8 @@ def _divided(program: OpProgram, n: int, dtype: np.dtype, clamps: bool) -> tuple
 
     The place is a fraction of integers. In float32 it would be off by 1e-4 at the end of a row of a thousand.
     """
-    top, bottom, size = (program.index((name, n), dtype) for name in ("numerator", "denominator", "size"))
+    top = ramp(program, ("numerator", n), dtype)
+    bottom, size = (program.index((name, n), dtype) for name in ("denominator", "size"))
     top = at_most(at_least(top, 0), (size - 1) * bottom) if clamps else top
     real = program.accumulator if program.accumulator.kind == "f" else F32
     inverse = 1 / cast(bottom, real)
@@ -169,7 +171,7 @@ def _tap_views(lowered: Lowered, n: int, axis: int, scale: Scale, source: View, 
     sizes = {"size": lowered.descs[0].shape[axis], "stride": source.strides[axis]}
     sizes |= {"denominator": scale.denominator, "step": scale.rounded}
     views: Views = {(name, n): constant_view(value, rank) for name, value in sizes.items()}
-    views["numerator", n] = position_view(axis, rank, scale.step, scale.start)
+    views |= ramp_views(("numerator", n), places.dtype, axis, rank, scale.step, scale.start)
     views["output", n] = position_view(axis, rank)
     if not lowered.target.hoists:
         return views

@@ -156,9 +156,8 @@ def _adaptive_program(signature: Signature, uneven: int, dtype: np.dtype) -> Pro
     program.slot(0, signature.dtypes[0], "gather")
     offset, inside, count = const(0, dtype), [], program.index("even taps", dtype)
     for n in range(uneven):
-        scaled, size, outputs, stride, tap = (
-            program.index((name, n), dtype) for name in ("scaled", "size", "outputs", "stride", "tap")
-        )
+        scaled = images.ramp(program, ("scaled", n), dtype)
+        size, outputs, stride, tap = (program.index((name, n), dtype) for name in ("size", "outputs", "stride", "tap"))
         start = apply("quot", scaled, outputs)
         length = apply("quot", scaled + size + outputs - 1, outputs) - start
         offset, count = offset + start * stride, count * length
@@ -176,13 +175,13 @@ def adaptive_pool(lowered: Lowered) -> None:
     shape, reaches, views = _windows(lowered, window, stride, [0] * len(axes))
     rank, uneven = len(shape), [n for n, step in enumerate(stride) if not step]
     views["even taps"] = constant_view(math.prod(filter(None, stride)), rank)
+    dtype = offset_dtype(x) if max([(size + 1) * (count + 1) for size, count in axes]) < 2**31 else I64
     for number, n in enumerate(uneven):
         (size, count), (output, tap) = axes[n], reaches[n].axes
-        views["scaled", number] = position_view(output, rank, size)
+        views |= images.ramp_views(("scaled", number), dtype, output, rank, size)
         views["tap", number] = position_view(tap, rank)
         for name, value in (("size", size), ("outputs", count), ("stride", views[0].strides[tap])):
             views[name, number] = constant_view(value, rank)
-    dtype = offset_dtype(x) if max([(size + 1) * (count + 1) for size, count in axes]) < 2**31 else I64
     lowered.launch(
         _adaptive_program(lowered.signature, len(uneven), dtype), shape, views, range(rank - len(axes), rank)
     )

@@ -12,7 +12,7 @@ from dispatch.core.locks import importing
 from dispatch.core.op import OPS
 from dispatch.core.problem import Problem
 from dispatch.core.schedule import Schedule
-from dispatch.impls.lowering import products, table
+from dispatch.impls.lowering import images, products, table
 from dispatch.impls.lowering.lowered import Lowered
 from dispatch.impls.opencl.planning import attention, matrix
 from dispatch.impls.opencl.planning.arrange import ARGUMENT_BYTES, Arrangement, Gpu, arrange_all, other_argument_bytes
@@ -54,6 +54,8 @@ class OnDevice(BaseImplementation):
             low, high = desc.extent
             if max(desc.size, high - low) >= 2**31 - 2**16:
                 return "the kernels have 32-bit offsets, and a tensor spans 2**31 elements or more"
+        if any([max(pair) >= 2**28 for pair in images.sides(problem.attrs.get("padding", ()))]):
+            return "the kernels have 32-bit positions, and the padding is 2**28 or more"
         # Each tensor of a list has a launch of its own.
         count = len(descs) - (len(problem.steps[0].args) - 1) * OPS[problem.op].takes_list
         if other_argument_bytes(count + MOST_OWN_SLOTS) > ARGUMENT_BYTES:

@@ -169,3 +169,22 @@ def test_a_transposed_convolution_multiplies_no_inserted_zeros():
 
     phase = products("conv2d x=f32:1x64x61x61:nhwc weight=f32:64x64x2x2")
     assert products("conv_transpose2d x=f32:1x64x60x60:nhwc weight=f32:64x64x4x4 stride=2 padding=1") == 4 * phase
+
+
+@pytest.mark.parametrize("family", ["numba", "opencl"], indirect=True)
+def test_places_that_outgrow_32_bits(family, large):
+    x = normal(1, 1, 1, large(70_001))
+    for call in (
+        lambda **o: dp.interpolate(x[0, :, :, :50], scale_factor=2**0.5, mode="linear", **o),
+        lambda **o: dp.interpolate(x[0], size=40_009, mode="linear", **o),
+        lambda **o: dp.adaptive_avg_pool2d(x, (1, 40_009), **o),
+    ):
+        np.testing.assert_allclose(call(), call(impl="reference"), atol=1e-5)
+
+
+def test_a_device_declines_padding_that_outgrows_its_positions(device):
+    x, weight = np.float32([[[1, 2, 3]]]), np.ones((1, 1, 2), np.float32)
+    for far, impl in ((2**28 - 1, "opencl:direct"), (2**31 - 1, "numba")):
+        assert dp.conv1d(x, weight, stride=far, padding=far, impl=impl).tolist() == [[[0, 3, 0]]]
+    with pytest.raises(dp.Unimplemented, match="32-bit positions"):
+        dp.conv1d(x, weight, stride=far, padding=far, impl="opencl")
