@@ -59,6 +59,11 @@ class Draw:
 Values = Callable[[np.ndarray, Mapping[str, Any]], np.ndarray]
 
 
+def finite_magnitudes(values: Any) -> np.ndarray:
+    """In float64, with 0 for NaN and the infinities, which say nothing about the scale of an error."""
+    return np.nan_to_num(np.abs(np.asarray(values).astype(np.float64)), posinf=0)
+
+
 def positive(values: np.ndarray, arguments: Mapping[str, Any]) -> np.ndarray:
     return np.abs(values) + 0.25 if values.dtype.kind == "f" else values
 

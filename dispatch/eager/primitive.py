@@ -69,10 +69,10 @@ class Primitive:
         self.problem = descriptor.problem
         self._failures: dict[str, str] = {}
         self._with_infinity: dict[int, Primitive] = {}
-        #: The indices in `problem.tensors` of the call's arrays that no description fits.
         is_in_place = OPS[self.problem.op].updates and not self.problem.given_out
         out = values[0] if is_in_place and values else out
         tensors = (*values, *out[1:], out[0]) if type(out) is tuple else (*values, out)
+        #: The indices in `problem.tensors` of the call's arrays that no description fits.
         self._irregular = [n for n, value in enumerate(tensors) if type(value) is ndarray and is_irregular(value)]
         known = len(loaded_kernels)
         self.candidate, self._kernel = self._build_first(descriptor.ranking())

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dispatch.core import dtypes
-from dispatch.core.cases import ROWS, Cases, Draw
+from dispatch.core.cases import ROWS, Cases, Draw, finite_magnitudes
 from dispatch.core.desc import Shape, TensorDesc
 from dispatch.core.op import Op, define
 from dispatch.core.rules import LIST, Arguments, Outcome
@@ -83,7 +83,7 @@ def _operations(step: Step, operands: Sequence[TensorDesc], result: TensorDesc) 
 
 
 def _scale(attrs: Mapping[str, Any], arguments: Mapping[str, Any]) -> float:
-    factors = [np.nan_to_num(np.abs(np.asarray(x).astype(np.float64)), posinf=0) for x in arguments["operands"]]
+    factors = map(finite_magnitudes, arguments["operands"])
     return float(np.einsum(arguments["subscripts"], *factors).max(initial=0))
 
 

@@ -1,6 +1,7 @@
 """The ops that read or write at indices."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -139,14 +140,14 @@ _TAKE = _indexing(
 _TAKE_ALONG_AXIS = _indexing(
     "take_along_axis",
     _take_along_axis,
-    lambda parts: _draw_along("take_along_axis", parts),
+    partial(_draw_along, "take_along_axis"),
     f"x={FLOATS} indices=i32:3x1x50 axis=2",
     defaults={"axis": -1},
 )
 _PUT_ALONG_AXIS = _indexing(
     "put_along_axis",
     _put_along_axis,
-    lambda parts: _draw_along("put_along_axis", parts),
+    partial(_draw_along, "put_along_axis"),
     f"x={ROWS} indices=i64:67x50 values=f32:67x50 axis=1",
     updates=True,
     in_place=("x",),

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dispatch.core import dtypes
-from dispatch.core.cases import FLOATS, IMAGE, ROWS, Cases, Draw, Values
+from dispatch.core.cases import FLOATS, IMAGE, ROWS, Cases, Draw, Values, finite_magnitudes
 from dispatch.core.desc import integer
 from dispatch.core.op import Op, define
 from dispatch.core.rules import Arguments, Outcome
@@ -51,7 +51,7 @@ def _truth(args: Arguments, length: int) -> tuple[np.dtype, np.dtype, int]:
 
 def sum_of_terms(attrs: Mapping[str, Any], arguments: Mapping[str, Any]) -> float:
     """A sum's scale is that of its terms."""
-    terms = np.nan_to_num(np.abs(np.asarray(arguments["x"]).astype(np.float64)), posinf=0)
+    terms = finite_magnitudes(arguments["x"])
     return float(np.asarray(terms.sum(attrs["axis"])).max(initial=0))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dispatch.core import dtypes
-from dispatch.core.cases import Cases, Draw
+from dispatch.core.cases import Cases, Draw, finite_magnitudes
 from dispatch.core.desc import Shape, TensorDesc
 from dispatch.core.errors import IndexOutOfRange
 from dispatch.core.op import Op, define
@@ -89,7 +89,7 @@ def _lengths(values: np.ndarray, arguments: Mapping[str, Any]) -> np.ndarray:
 
 def _largest_value(attrs: Mapping[str, Any], arguments: Mapping[str, Any]) -> float:
     """A result is a weighted mean of these."""
-    return float(np.nan_to_num(np.abs(np.asarray(arguments["v"]).astype(np.float64)), posinf=0).max(initial=0))
+    return float(finite_magnitudes(arguments["v"]).max(initial=0))
 
 
 def _draw_attention(parts: Draw) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from dispatch.core import arrays, dtypes
+from dispatch.core.cases import finite_magnitudes
 from dispatch.core.op import OPS
 from dispatch.core.problem import Problem
 from dispatch.eager.text import Call
@@ -48,7 +49,7 @@ def tolerance_of(problem: Problem) -> float:
 def _scale(problem: Problem, arguments: dict[str, Any], expected: np.ndarray) -> float | None:
     if not dtypes.is_float(expected.dtype):
         return None
-    largest = float(np.nan_to_num(np.abs(expected.astype(np.float64)), posinf=0).max(initial=0))
+    largest = float(finite_magnitudes(expected).max(initial=0))
     least = OPS[problem.op].cases.scale
     with np.errstate(all="ignore"):
         return max(largest, least(problem.attrs, arguments)) if least else largest

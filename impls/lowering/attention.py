@@ -61,6 +61,11 @@ def of(lowered: Lowered) -> Attention:
     return Attention(shape, views)
 
 
+def keys_seen(queries: int, keys: int, rows: int, causal: bool) -> float:
+    """By the average block of `rows` queries. With a causal mask, its keys end with those of its last query."""
+    return keys - causal * max(min(queries, keys) - rows, 0) / 2
+
+
 def addend(mask: Expr, dtype: np.dtype) -> Expr:
     """What a mask adds to a score."""
     if mask.dtype == BOOL:

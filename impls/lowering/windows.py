@@ -199,14 +199,14 @@ def conv(lowered: Lowered) -> None:
     _unrolled(lowered, window, lowered.attrs["dilation"], weights)
 
 
-def keeps_channels(problem: Problem, blocked: Sequence[TensorDesc]) -> bool:
+def _keeps_channels(problem: Problem, blocked: Sequence[TensorDesc]) -> bool:
     """Whether all that is blocked is so along the op's own channel axis."""
     own = problem.result.ndim, problem.attrs["channel_axis"]
     return all((desc.ndim, desc.channel_axis) == own for desc in blocked)
 
 
 LOWERINGS = {
-    **{f"{kind}_pool{count}d": Lowering(pool, keeps_channels) for kind in ("max", "avg") for count in (1, 2, 3)},
-    "adaptive_avg_pool2d": Lowering(adaptive_pool, keeps_channels),
+    **{f"{kind}_pool{count}d": Lowering(pool, _keeps_channels) for kind in ("max", "avg") for count in (1, 2, 3)},
+    "adaptive_avg_pool2d": Lowering(adaptive_pool, _keeps_channels),
     **dict.fromkeys(products.CONVOLUTIONS, Lowering(conv)),
 }

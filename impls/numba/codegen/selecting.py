@@ -17,7 +17,7 @@ from dispatch.impls.ir.expr import Expr, at_least, at_most, const
 from dispatch.impls.ir.program import NO_POSITION, Program, Stage
 from dispatch.impls.numba.codegen import memory
 from dispatch.impls.numba.codegen.emitter import KERNEL
-from dispatch.impls.numba.codegen.hooks import WORD, counting, declared, entry, hook, lesser, poke, reader
+from dispatch.impls.numba.codegen.hooks import WORD, counting, declared, entry, hook, least, lesser, poke, reader
 from dispatch.impls.numba.codegen.linker import body
 from dispatch.impls.numba.codegen.memory import advanced, read, write
 from dispatch.impls.numba.codegen.rows import RowEmitter
@@ -260,8 +260,7 @@ class Sorting(Selecting):
 
     def reset_totals(self, builder: ir.IRBuilder, *, stage: Stage | None) -> None:
         k, entries = self.k(builder), self._at(builder, STATE_BYTES + WORD_BYTES * DIGITS)
-        most, piece = builder.mul(k, WORD(2)), self.in_table(builder, KERNEL.piece)
-        most = builder.select(builder.icmp_signed("<", most, piece), most, piece)
+        most = least(builder, builder.mul(k, WORD(2)), self.in_table(builder, KERNEL.piece))
         spare = advanced(builder, builder.add(entries, WORD(OFFERS_BYTES)), most, 2 * WORD_BYTES)
         self._set(builder, k=k, count=WORD(0), entries=entries, spare=spare)
         self.put(builder, self.key_type(self.limits.min), "bar")

@@ -137,8 +137,7 @@ def tasks_of(plan: Plan, threads: int) -> tuple[Plan, list[LaunchWork]]:
     """They are the same for any number of threads."""
     kernel, (queries, width, keys, features) = plan.kernel, plan.space.shape[QUERY:]
     lanes, blocks = kernel.registers.lanes, plan.tasks // plan.pieces
-    # With a causal mask, a task's keys end with those of its last query.
-    seen = keys - kernel.causal * max(min(queries, keys) - plan.tall, 0) / 2
+    seen = attention.keys_seen(queries, keys, plan.tall, kernel.causal)
     if kernel.lanes_are_queries:
         scores, vectors = blocks * seen * kernel.registers.vectors, (features + width) * kernel.registers.vectors
         copied = any([own != Operand(kernel.accumulator, DENSE) for own in kernel.operands[1:3]])

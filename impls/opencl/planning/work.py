@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dispatch.core.device import DeviceFacts
 from dispatch.core.dtypes import F64
 from dispatch.core.implementation import Terms
+from dispatch.impls.lowering.attention import keys_seen
 from dispatch.impls.opencl.planning import arrange
 from dispatch.impls.opencl.planning.arrange import BUSY_ITEMS, DEPTH, NUMBER, Arrangement, Flash, Tile
 
@@ -105,7 +106,7 @@ def tile_terms(arranged: Arrangement, tile: Tile, facts: DeviceFacts) -> Terms:
 def attention_terms(arranged: Arrangement, flash: Flash, facts: DeviceFacts) -> Terms:
     (features, keys), queries = (axis.size for axis in arranged.reduced), arranged.kept[1].size
     rows, step, group = flash.down * flash.own_rows, flash.across * flash.own_keys, arranged.variant.group
-    seen = keys - flash.causal * max(min(queries, keys) - rows, 0) / 2
+    seen = keys_seen(queries, keys, rows, flash.causal)
     per_unit, blocks = -(-arranged.groups * arranged.layers // facts.units), -(-seen // (step * arranged.layers))
     both, program = features + flash.slices * flash.across * flash.run, arranged.launch.program
     return {
