@@ -115,6 +115,8 @@ class Program:
         self.stores_elements = True
         #: Whether the elements of a row have to be stored one after the other. Only a CPU does that.
         self.in_order = False
+        #: Whether neighbouring elements gather from places near each other. It is only a hint for speed.
+        self.gathers_near = False
         self._leaves: dict[Slot, Expr] = {}
 
     def slot(self, name: Hashable, dtype: np.dtype, use: str) -> int:

@@ -26,6 +26,8 @@ from dispatch.impls.lowering.views import View, constant_view, offset_dtype, pos
 
 #: float32 finds the pixels of a shorter axis, exactly or to within one.
 FLOAT32_PIXELS = 2**22
+#: Half of the widest vector.
+FEW_CHANNELS = 8
 #: Along one axis: the offsets of the taps, and their weights unless there is only one.
 Taps = tuple[Sequence[Expr], Sequence[Expr]]
 
@@ -84,7 +86,10 @@ def _pixels(program: OpProgram, n: int, places: Places) -> Taps:
 
 def _taps(program: OpProgram, n: int, places: Places) -> Taps:
     pixels, weights = _pixels(program, n, places)
-    return [pixel * program.index(("stride", n), places.dtype) for pixel in pixels], weights
+    offsets = [pixel * program.index(("stride", n), places.dtype) for pixel in pixels]
+    if program.signature.hoists:
+        offsets = [offset + program.index(("channel", n), places.dtype) for offset in offsets]
+    return offsets, weights
 
 
 def _columns(program: OpProgram, n: int, places: Places) -> dict[tuple[str, int, int], np.dtype]:
@@ -127,6 +132,7 @@ def _program(signature: Signature, count: int, places: Places, is_first: bool, i
     """Resizes `count` axes. Between launches the values have the accumulator's type."""
     program = OpProgram(signature)
     dtype = signature.dtypes[0] if is_first else program.accumulator
+    program.gathers_near = True
     program.slot("result", signature.dtypes[-1] if is_last else program.accumulator, "store")
     axes = [(_from_table if signature.hoists else _taps)(program, n, places) for n in range(count)]
     if program.step.exact:
@@ -165,6 +171,13 @@ def _scale(lowered: Lowered, axis: int) -> Scale:
     return Scale(int(step * bottom), int(start * bottom), bottom, int(rounded.view(I32)))
 
 
+def _few_channels(lowered: Lowered, axis: int) -> int | None:
+    """The channels' axis, if they are too few for a vector and lie within `axis`. Its table then has a row for each."""
+    x, channels = lowered.descs[0], lowered.attrs["channel_axis"] % lowered.descs[0].ndim
+    is_within = x.order[-2:] == [axis, channels]
+    return channels if lowered.target.hoists and is_within and 1 < x.shape[channels] < FEW_CHANNELS else None
+
+
 def _tap_views(lowered: Lowered, n: int, axis: int, scale: Scale, source: View, places: Places) -> Views:
     """What a program reads to find the taps along `axis`, the `n`-th that it resizes."""
     rank, count = len(source.strides), lowered.problem.result.shape[axis]
@@ -175,11 +188,15 @@ def _tap_views(lowered: Lowered, n: int, axis: int, scale: Scale, source: View, 
     views["output", n] = position_view(axis, rank)
     if not lowered.target.hoists:
         return views
-    program, shape = (
-        _table_program(lowered.signature, n, places),
-        tuple([count if a == axis else 1 for a in range(rank)]),
-    )
-    table: Views = {program.slots[slot].name: lowered.scratch(shape, value.dtype) for slot, value in program.stores}
+    program, sizes_of = _table_program(lowered.signature, n, places), {axis: count}
+    views["channel", n] = constant_view(0, rank)
+    if (channels := _few_channels(lowered, axis)) is not None:
+        sizes_of[channels] = lowered.descs[0].shape[channels]
+        views["channel", n] = position_view(channels, rank, source.strides[channels])
+    shape, order = tuple([sizes_of.get(own, 1) for own in range(rank)]), lowered.descs[0].order
+    table: Views = {
+        program.slots[slot].name: lowered.scratch(shape, value.dtype, order) for slot, value in program.stores
+    }
     lowered.launch(program, shape, views | table)
     return table
 
@@ -220,7 +237,8 @@ def lower(lowered: Lowered) -> None:
     shape: Shape = x.shape
     for axes in passes:
         shape = tuple([result.shape[axis] if axis in axes else size for axis, size in enumerate(shape)])
-        views: Views = {0: source.pinned(*axes)}
+        within = [channels for axis in axes if (channels := _few_channels(lowered, axis)) is not None]
+        views: Views = {0: source.pinned(*axes, *within)}
         for n, axis in enumerate(axes):
             views |= _tap_views(lowered, n, axis, scales[axis], source, places)
         if axes is passes[-1]:

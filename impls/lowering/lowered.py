@@ -60,6 +60,8 @@ class Launch(Struct, frozen=True, gc=False):
     #: The elements of a row that are folded together, and how far each slot moves from one such piece to the next.
     piece: int
     piece_strides: Shape
+    #: Whether it is one of several in a row that each fill a part of the result, and may do so in any order.
+    is_part: bool = False
 
     @property
     def pieces(self) -> int:
@@ -214,6 +216,9 @@ class Launches:
         piece: int = 0,
     ) -> None:
         self.launches += launches_of(program, shape, views, reduced, piece)
+
+    def launch_part(self, program: Program, shape: Shape, views: Mapping[Hashable, View]) -> None:
+        self.launches += [replace(launch, is_part=True) for launch in launches_of(program, shape, views, (), 0)]
 
 
 class Lowered(Launches):

@@ -1,4 +1,4 @@
-"""Padding: one map that works out where each element comes from, or where launches are cheap, a copy for each part."""
+"""Padding: one map that works out where each element comes from, or where launches are cheap, a copy of each part."""
 
 import itertools
 from functools import reduce
@@ -105,7 +105,7 @@ def _part_by_part(lowered: Lowered, sides: Sides) -> None:
         shape = (*(dict(enumerate(x.shape)) | dict(zip(sides, lengths, strict=True))).values(), *map(len, targets))
         views: Views = {name: placed(view, targets, [1] * len(parts)) for name, view in outputs.items()}
         views[0], views[1] = placed(lowered.operand(0), sources, steps), lowered.operand(1).broadcast(len(shape))
-        lowered.launch(copy_program(lowered.signature, int(mode == "constant" and any(borders))), shape, views)
+        lowered.launch_part(copy_program(lowered.signature, int(mode == "constant" and any(borders))), shape, views)
 
 
 def lower(lowered: Lowered) -> None:

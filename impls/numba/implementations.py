@@ -18,7 +18,7 @@ from dispatch.impls.lowering.lowered import Lowered
 from dispatch.impls.numba import scheduling
 from dispatch.impls.numba.planning import arrange, attention, matrix, winograd
 from dispatch.impls.numba.planning.arrange import CPU, MOST_LANES, Arrangement
-from dispatch.impls.numba.planning.work import LaunchWork, threaded_terms, work_of
+from dispatch.impls.numba.planning.work import LaunchWork, joined, threaded_terms, work_of
 
 _ATTENTION_PRODUCTS = {"attention products": 1 / MOST_LANES}
 
@@ -34,8 +34,8 @@ class Planned(Struct, frozen=True):
 
 
 def _planned(own: Any, lowered: Lowered) -> Planned:
-    arrangements = [arrange.arrange(launch) for launch in lowered.launches]
-    return Planned(own, arrangements, [work_of(arranged) for arranged in arrangements])
+    arrangements = arrange.arrange_all(lowered.launches)
+    return Planned(own, arrangements, [joined([*map(work_of, group)]) for group in arrange.in_groups(arrangements)])
 
 
 def _divided(

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from dispatch.core.schedule import FLAG, Action, CpuLaunch, Once, Schedule
+from dispatch.core.table import WORD_BYTES, words
 from dispatch.impls.lowering.lowered import Launches, Packing
 from dispatch.impls.numba.planning import arrange, attention, matrix, winograd
 from dispatch.impls.numba.planning.arrange import Arrangement
 from dispatch.impls.numba.planning.matrix import Products, Tiling
 from dispatch.impls.numba.planning.winograd import Patches
 from dispatch.impls.numba.runtime import kernels
+from dispatch.impls.numba.tables import JointTable, PartTable
 
 #: Below this many elements a kernel ends sooner than another thread could take the GIL and give it back.
 HOLDS_GIL = 4096
@@ -36,6 +38,30 @@ def program_launch(arranged: Arrangement, threads: int, streams: bool = False) -
     )
 
 
+def _joined(parts: Sequence[CpuLaunch]) -> CpuLaunch:
+    """One launch, each task of which does its share of every part."""
+    if len(parts) == 1:
+        return parts[0]
+    tasks = max([part.tasks for part in parts])
+    table = [*words(JointTable(parts=len(parts), tasks=tasks))]
+    buffers: list[int] = []
+    for part in parts:
+        own = PartTable(
+            part.kernel, part.tasks, WORD_BYTES * len(buffers), PartTable.nbytes() + WORD_BYTES * len(part.table)
+        )
+        table += (*words(own), *part.table)
+        buffers += part.buffers
+    return CpuLaunch(
+        buffers,
+        kernels.named("joint", "run_tasks"),
+        table,
+        tasks,
+        max([part.threads for part in parts]),
+        max([part.workspace_bytes for part in parts]),
+        any([part.releases_gil for part in parts]),
+    )
+
+
 @lru_cache(maxsize=1024)
 def _packer(packing: Packing, threads: int) -> Schedule:
     return schedule_of(packing.alone(), threads)
@@ -50,8 +76,9 @@ def schedule_of(
     lowered: Launches, threads: int, arrangements: Sequence[Arrangement] | None = None, streams: bool = False
 ) -> Schedule:
     """`arrangements` are those of its launches, if they are known."""
-    arrangements = arrangements or [arrange.arrange(launch) for launch in lowered.launches]
-    return _with_steps(lowered, [program_launch(arranged, threads, streams) for arranged in arrangements], threads)
+    groups = arrange.in_groups(arrangements or arrange.arrange_all(lowered.launches))
+    steps = [_joined([program_launch(arranged, threads, streams) for arranged in group]) for group in groups]
+    return _with_steps(lowered, steps, threads)
 
 
 def _tile(tiling: Tiling, threads: int) -> CpuLaunch:

@@ -196,6 +196,21 @@ class SlotTable(Table):
     lane_stride: int
 
 
+class JointTable(Table):
+    """Of launches that run as one. For each, a `PartTable` and its own table follow."""
+
+    parts: int
+    tasks: int
+
+
+class PartTable(Table):
+    kernel: int
+    tasks: int
+    #: The offset of its buffers' addresses among the launch's, and that of the next part from this one.
+    pointers: int
+    next: int
+
+
 class SortState(Table):
     """In the workspace of a kernel that selects by sorting. The counts of the digits follow, and then the entries."""
 

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import dispatch as dp
-from dispatch.eager import cache
+from dispatch.eager import cache, text
+from dispatch.testing import comparing
 
 RANDOM = np.random.default_rng(0)
 
@@ -188,3 +189,22 @@ def test_a_device_declines_padding_that_outgrows_its_positions(device):
         assert dp.conv1d(x, weight, stride=far, padding=far, impl=impl).tolist() == [[[0, 3, 0]]]
     with pytest.raises(dp.Unimplemented, match="32-bit positions"):
         dp.conv1d(x, weight, stride=far, padding=far, impl="opencl")
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        # The taps of a vector within two vectors of pixels, within four, and further apart.
+        "interpolate x=f32:2x5x9x211 size=9,333 mode=bilinear",
+        "interpolate x=f32:2x5x9x211 size=7,83 mode=bicubic",
+        "interpolate x=f32:2x5x9x211 size=11,23 mode=bilinear",
+        "interpolate x=u8:2x3x21x50:nhwc size=33,71",
+        "interpolate x=f32:2x3x21x150:nhwc size=33,71 mode=bilinear",
+        "interpolate x=i32:3x14x2x1x3 channel_axis=-1 scale_factor=0.3,0.5,3.0",
+        # Parts of very different sizes in one launch.
+        "pad x=f32:3x17x70x33 pad_width=0+1,0+0,3+3,19+19 mode=reflect post=add a=result b=f32:71",
+        "astype x=f16:67x131:s131,-1 dtype=f32",
+    ],
+)
+def test_rows_that_share_their_taps_and_borders_that_share_a_launch(problem):
+    assert not comparing.compare(text.parse(problem), ["numba:serial", "numba:parallel"])

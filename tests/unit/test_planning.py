@@ -31,8 +31,8 @@ lowerable = problems.filter(lambda problem: table.layouts_for(problem) is None)
 @settings(max_examples=150)
 @given(lowerable)
 def test_the_tasks_of_a_launch_cover_it_and_its_table_says_so(problem):
-    for launch in table.lower(problem, CPU).launches:
-        own = arrange.arrange(launch)
+    for own in arrange.arrange_all(table.lower(problem, CPU).launches):
+        launch = own.launch
         numbers = arrange.table(own, streams=False)
         head = KernelTable(*numbers[: KernelTable.nbytes() // 8])
         assert volume(own.outer) * head.rows * head.length * own.variant.period == launch.nest.rows * launch.nest.length

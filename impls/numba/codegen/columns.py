@@ -23,7 +23,9 @@ class ColumnEmitter(Emitter):
         # Two registers at once halve the cost of visiting a column, but LLVM packs the masks of such vectors.
         terms = walk([*(term for stage in program.stages for term in stage.folds), *program.stored])
         masks = any(node.dtype == BOOL for node in terms)
-        self.lanes = self.row_lanes = variant.lanes * (1 if masks or STRIDED in variant.modes else 2)
+        self.lanes = self.row_lanes = variant.lanes * (
+            1 if masks or STRIDED in variant.modes or not program.has_rows else 2
+        )
         self.transposed = [slot for slot, mode in enumerate(variant.modes) if mode in (TRANSPOSED, INTERLEAVED)]
         self._kept = [node for stage in program.stages for node in (*stage.first, *stage.folds)]
         self._kept += program.scans

@@ -240,15 +240,18 @@ class Emitter:
             places = memory.constant(kind, [lane % access.period for lane in lanes])
             return builder.add(start, builder.add(builder.mul(groups, stride), builder.mul(places, lane_stride)))
         offset, *valid = node.args
-        return indirect.gather(*self._displaced(evaluate, access, offset), evaluate(valid[0]) if valid else None)
+        access, offsets = self._displaced(evaluate, access, offset)
+        if self.variant.columns and not self.program.has_rows and offsets is not None and not valid:
+            return indirect.gather_near(access, offsets)
+        return indirect.gather(access, offsets, evaluate(valid[0]) if valid else None)
 
     def _displaced(self, evaluate: Evaluator, access: Access, offset: Expr) -> tuple[Access, ir.Value | None]:
         """The access, moved by the addends of `offset` that all lanes share, and the sum of any others."""
         if offset not in self._uneven:
             return indirect.moved(access, evaluate(offset)), None
-        if offset.op == "add":
+        if offset.op == "add" and offset in self._varying:
             for shared, other in (offset.args, offset.args[::-1]):
-                if shared not in self._uneven and other in self._varying:
+                if shared not in self._uneven:
                     return self._displaced(evaluate, indirect.moved(access, evaluate(shared)), other)
         return access, evaluate(offset)
 

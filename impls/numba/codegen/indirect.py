@@ -1,13 +1,13 @@
 """Loads and stores at places that a program computes, or only where it says so."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from llvmlite import ir
 
 from dispatch.impls.numba.codegen.hooks import WORD, declared, least, variable
 from dispatch.impls.numba.codegen.memory import Access, advanced, either, first_lanes, masked_load, write
-from dispatch.impls.numba.codegen.vectors import LANE, any_lane, constant, shuffle, splat
+from dispatch.impls.numba.codegen.vectors import BIT, LANE, any_lane, constant, mangled, splat
 from dispatch.impls.numba.internals import features
 from dispatch.impls.numba.planning.arrange import FIXED
 
@@ -41,7 +41,7 @@ def _addresses(access: Access, offsets: ir.Value | None, valid: ir.Value | None)
 
 
 def _permuter(access: Access) -> Callable[[ir.Value, ir.Value, ir.Value], ir.Value] | None:
-    """What picks lanes from two vectors of integers by number, if the processor has that for this width."""
+    """What picks lanes from two vectors of integers by numbers' low bits, if the processor has it for this width."""
     builder, size, has = access.builder, access.dtype.itemsize, features()
     bits = 8 * size * access.groups
     if "avx512bw" in has and bits in (128, 256, 512) and (size > 1 or "avx512vbmi" in has):
@@ -50,47 +50,89 @@ def _permuter(access: Access) -> Callable[[ir.Value, ir.Value, ir.Value], ir.Val
 
     def by_halves(low: ir.Value, high: ir.Value, picks: ir.Value) -> ir.Value:
         low, high = (declared(builder, "llvm.x86.avx2.permd", half.type, half, picks) for half in (low, high))
-        return builder.select(builder.icmp_signed(">", picks, constant(LANE, [7] * 8)), high, low)
+        return builder.select(
+            builder.trunc(builder.lshr(picks, constant(LANE, [3] * 8)), ir.VectorType(BIT, 8)), high, low
+        )
 
     return by_halves if "avx2" in has and (size, bits) == (4, 256) else None
 
 
+def _one_by_one(access: Access, offsets: ir.Value | None, valid: ir.Value | None = None) -> ir.Value:
+    return access.as_value(access.from_scalars(_addresses(access, offsets, valid)))
+
+
+def _picked(access: Access, offsets: ir.Value, low: ir.Value, high: ir.Value, pairs: Sequence[int]) -> ir.Value:
+    """Where the offsets lie from `low` to `high`, load that stretch as vectors, and pick the lanes from those.
+
+    `pairs` are the numbers of pairs of vectors to try, the fewest first.
+    """
+    builder, lanes, permute = access.builder, access.groups, _permuter(access)
+    if not pairs or permute is None or access.mode != FIXED or access.period > 1 or offsets.type.element != LANE:
+        return _one_by_one(access, offsets)
+    low, span, reach = splat(builder, low, lanes), splat(builder, builder.sub(high, low), lanes), 2 * lanes * pairs[0]
+    picks = builder.sub(offsets, low)
+    near = builder.and_(
+        builder.icmp_unsigned("<=", picks, span), builder.icmp_unsigned("<", span, constant(LANE, [reach] * lanes))
+    )
+
+    def from_vectors() -> ir.Value:
+        word, start, value = ir.IntType(8 * access.dtype.itemsize), moved(access, low).address, None
+        numbers = (builder.trunc if word.width < 32 else builder.zext)(picks, ir.VectorType(word, lanes))
+        for first in range(0, reach, 2 * lanes):
+            halves = [
+                masked_load(
+                    builder,
+                    advanced(builder, start, at, access.dtype.itemsize),
+                    numbers.type,
+                    builder.icmp_signed("<=", constant(LANE, range(at, at + lanes)), span),
+                )
+                for at in (first, first + lanes)
+            ]
+            own = permute(halves[0], halves[1], numbers)
+            is_here = builder.icmp_signed(">=", picks, constant(LANE, [first] * lanes))
+            value = builder.select(is_here, own, value) if first else own
+        return access.as_value(builder.bitcast(value, access.kind))
+
+    low_lane = builder.extract_element(low, LANE(0))
+    return either(
+        builder, _all_lanes(builder, near), from_vectors, lambda: _picked(access, offsets, low_lane, high, pairs[1:])
+    )
+
+
+def _without_missing_lanes(access: Access, offsets: ir.Value) -> ir.Value:
+    """They take the offset of the last lane that exists."""
+    builder, lanes = access.builder, offsets.type.count
+    if access.count is None or access.period > 1:
+        return offsets
+    last = builder.extract_element(offsets, builder.sub(least(builder, access.count, WORD(lanes)), WORD(1)))
+    return builder.select(first_lanes(builder, access.count, lanes), offsets, splat(builder, last, lanes))
+
+
 def gather(access: Access, offsets: ir.Value | None, valid: ir.Value | None) -> ir.Value:
     """`offsets` is None where all lanes have the same one, and `access` has been moved by it."""
-    builder, lanes = access.builder, access.groups
-
-    def one_by_one() -> ir.Value:
-        return access.as_value(access.from_scalars(_addresses(access, offsets, valid)))
-
-    if offsets is None:
-        if valid is None:
+    builder = access.builder
+    if valid is None:
+        if offsets is None:
             return access.load()
-        if access.can_mask():
-            return access.as_value(masked_load(builder, access.address, access.kind, _existing(access, valid)))
-        return either(builder, _all_lanes(builder, valid), access.load, one_by_one)
-    is_plain = valid is None and access.mode == FIXED and access.period == 1 and offsets.type.element == LANE
-    if not is_plain or (permute := _permuter(access)) is None:
-        return one_by_one()
-    # In a resized row the offsets rise slowly, so that two vectors from the first hold all that the lanes want.
-    picks = builder.sub(offsets, shuffle(builder, offsets, [0] * lanes))
-    if access.count is None:
-        last = shuffle(builder, picks, [lanes - 1] * lanes)
-    else:
-        final = builder.sub(least(builder, access.count, WORD(lanes)), WORD(1))
-        last = splat(builder, builder.extract_element(picks, final), lanes)
-        picks = builder.select(first_lanes(builder, access.count, lanes), picks, last)
-    ordered = builder.icmp_unsigned("<=", picks, last)
-    near = builder.and_(ordered, builder.icmp_unsigned("<", last, constant(LANE, [2 * lanes] * lanes)))
+        # A cheap guess, which is right for offsets that rise slowly.
+        offsets = _without_missing_lanes(access, offsets)
+        low, high = (builder.extract_element(offsets, LANE(lane)) for lane in (0, offsets.type.count - 1))
+        return _picked(access, offsets, low, high, (1,))
+    if offsets is not None:
+        return _one_by_one(access, offsets, valid)
+    if access.can_mask():
+        return access.as_value(access.masked(_existing(access, valid)))
+    return either(builder, _all_lanes(builder, valid), access.load, lambda: _one_by_one(access, None, valid))
 
-    def from_two_vectors() -> ir.Value:
-        word = ir.IntType(8 * access.dtype.itemsize)
-        wanted = builder.icmp_signed("<=", constant(LANE, range(2 * lanes)), splat(builder, last, 2 * lanes))
-        both = masked_load(builder, moved(access, offsets).address, ir.VectorType(word, 2 * lanes), wanted)
-        halves = [shuffle(builder, both, range(start, start + lanes)) for start in (0, lanes)]
-        numbers = (builder.trunc if word.width < 32 else builder.zext)(picks, ir.VectorType(word, lanes))
-        return access.as_value(builder.bitcast(permute(halves[0], halves[1], numbers), access.kind))
 
-    return either(builder, _all_lanes(builder, near), from_two_vectors, one_by_one)
+def gather_near(access: Access, offsets: ir.Value) -> ir.Value:
+    """For offsets that a loop does not change, so that it pays to look at them closely."""
+    builder, offsets = access.builder, _without_missing_lanes(access, offsets)
+    low, high = (
+        declared(builder, f"llvm.vector.reduce.{end}.{mangled(offsets.type)}", offsets.type.element, offsets)
+        for end in ("smin", "smax")
+    )
+    return _picked(access, offsets, low, high, (1, 2))
 
 
 def scatter(access: Access, value: ir.Value, offsets: ir.Value | None, valid: ir.Value) -> None:

@@ -14,7 +14,7 @@ from dispatch.core.dtypes import BOOL
 from dispatch.impls.numba.codegen.hooks import WORD, declared
 from dispatch.impls.numba.codegen.vectors import LANE, constant, element_type, join, mangled, shuffle, splat
 from dispatch.impls.numba.internals import features
-from dispatch.impls.numba.planning.arrange import CHUNKS, DENSE, FIXED, MIRRORED, PLANES
+from dispatch.impls.numba.planning.arrange import CHUNKS, DENSE, FIXED, MIRRORED, PLANES, REVERSED
 
 #: Streaming stores need this alignment, which is also all that NumPy's own allocations have.
 STREAM_ALIGNMENT = 16
@@ -120,10 +120,19 @@ class Access:
         ]
 
     def can_mask(self) -> bool:
-        return self.mode == DENSE and ("avx512bw" if self.dtype.itemsize < 4 else "avx") in features()
+        return self.mode in (DENSE, REVERSED) and ("avx512bw" if self.dtype.itemsize < 4 else "avx") in features()
 
     def _mask(self) -> ir.Value:
         return first_lanes(self.builder, self.count, self.groups, self.period)
+
+    def masked(self, mask: ir.Value | None) -> ir.Value:
+        """The lanes of a dense or reversed vector that `mask` has, or all."""
+        builder, lanes = self.builder, self.kind.count
+        order = range(lanes)[:: -1 if self.mode == REVERSED else 1]
+        start = advanced(builder, self.address, -order[0], self.dtype.itemsize)
+        if mask is None:
+            return shuffle(builder, read(builder, start, self.kind), order)
+        return shuffle(builder, masked_load(builder, start, self.kind, shuffle(builder, mask, order)), order)
 
     def from_scalars(self, addresses: list[ir.Value]) -> ir.Value:
         value = ir.Constant(self._vector(len(addresses)), ir.Undefined)
@@ -134,7 +143,9 @@ class Access:
     def _load(self, partial: bool) -> ir.Value:
         builder, groups, period = self.builder, self.groups, self.period
         if partial and self.can_mask():
-            return masked_load(builder, self.address, self.kind, self._mask())
+            return self.masked(self._mask())
+        if not partial and self.mode in (DENSE, REVERSED):
+            return self.masked(None)
         if self.mode == MIRRORED:
             start = advanced(builder, self.address, 1 - period, self.dtype.itemsize)
             forwards = replace(self, mode=DENSE, address=start, lane_stride=WORD(self.dtype.itemsize))._load(partial)
@@ -144,10 +155,8 @@ class Access:
                 builder, [read(builder, self._group_address(g, partial), self._vector(period)) for g in range(groups)]
             )
         plane = Access(builder, self.dtype, DENSE, self.address, self.stride, WORD(0), groups, 1, self.count)
-        if self.mode not in (DENSE, PLANES) or (partial and (self.mode == DENSE or not plane.can_mask())):
+        if self.mode != PLANES or (partial and not plane.can_mask()):
             return self.from_scalars(self.lane_addresses(partial))
-        if self.mode == DENSE:
-            return read(builder, self.address, self.kind)
         starts = [advanced(builder, self.address, lane, self.lane_stride) for lane in range(period)]
         planes = join(builder, [replace(plane, address=start)._load(partial) for start in starts])
         return shuffle(builder, planes, [lane % period * groups + lane // period for lane in range(groups * period)])
@@ -169,7 +178,7 @@ class Access:
 
     def _store(self, value: ir.Value, partial: bool) -> None:
         builder, groups, period = self.builder, self.groups, self.period
-        if partial and self.can_mask():
+        if partial and self.mode == DENSE and self.can_mask():
             masked_store(builder, self.address, value, self._mask())
         elif self.mode == DENSE and not partial:
             write(builder, self.address, value)

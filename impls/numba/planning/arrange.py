@@ -5,7 +5,7 @@ Nothing here depends on the number of threads, so neither do the bits of a resul
 
 import math
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cache, lru_cache
 
 from msgspec import Struct
@@ -27,6 +27,7 @@ CHUNKS = "chunks"  # each group is contiguous by itself
 TRANSPOSED = "transposed"  # contiguous across the lanes, so that tiles are transposed in registers
 INTERLEAVED = "interleaved"  # the same, for short rows with nothing between them
 MIRRORED = "mirrored"  # dense, but with each group backwards
+REVERSED = "reversed"  # contiguous, but backwards
 STRIDED = "strided"
 
 # How often a tensor's element changes. What changes seldom is computed outside the inner loops.
@@ -38,8 +39,8 @@ MOST_LANES = 16
 PERIODS = (2, 3, 4, 5, 6, 7, 8, 12, 16)
 #: Below this many elements the masks of a plain kernel cost less than a call does, so no special one is compiled.
 SMALL = 512
-#: Elements in a task: a microsecond or two, beside which finding its place costs little. In a tiny one that dominates.
-TASK, TINY_TASK = 4096, 128
+#: Elements in a task: a microsecond or two, beside which finding its place costs little.
+TASK = 4096
 #: Columns whose sums are kept at once: 8 KiB for each fold, which stays in the L1 cache.
 MAX_COLUMNS = 1024
 #: Elements of a row, or of a tile of columns, that are expected to stay in the L2 cache between passes.
@@ -161,7 +162,7 @@ def _mode(stride: int, lane_stride: int, period: int) -> str:
     if stride == 0:
         return FIXED
     if period == 1:
-        return DENSE if stride == 1 else STRIDED
+        return {1: DENSE, -1: REVERSED}.get(stride, STRIDED)
     if lane_stride == 1:
         return DENSE if stride == period else CHUNKS
     if (stride, lane_stride) == (period, -1):
@@ -175,7 +176,9 @@ def _map_axes(launch: Launch, unit: Axis) -> tuple[list[Axis], Axis, Axis, bool]
     run = axes.pop() if axes else unit
     if not axes or launch.nest.rows < SMALL:
         return axes, run, unit, False
-    if run.size in PERIODS and axes[-1].size < 4 and (longest := max(axes, key=lambda axis: axis.size)).size >= 16:
+    longest = max(axes, key=lambda axis: axis.size)
+    # A part keeps the order of the result's memory.
+    if run.size in PERIODS and axes[-1].size < 4 and longest.size >= 16 and not launch.is_part:
         axes.append(axes.pop([axis is longest for axis in axes].index(True)))
     # A run by itself is gathered as one vector, and with others element by element.
     if run.size in PERIODS and axes[-1].size >= 4 and (run.size < 8 or "gather" not in launch.program.ops):
@@ -259,6 +262,24 @@ def _down_columns(launch: Launch, kept: list[Axis], runs: list[Axis], run: Axis)
     return Arrangement(launch, variant, kept, rows, runs, run, _unit(launch), piece, block, tasks, workspace)
 
 
+def _sharing_offsets(launch: Launch) -> Arrangement | None:
+    """For a map whose rows all gather from the same places, such as a resize: down a few rows at a time, so that the
+    lanes to pick are worked out once for them.
+    """
+    program, (*outer, down, across) = launch.program, launch.nest.kept
+    slot = [slot.use for slot in program.slots].index("gather")
+    if across.strides[slot] or across.strides[0] != 1 or across.size < SQUARE or down.size < 4:
+        return None
+    columns = [n for n, slot in enumerate(program.slots) if slot.use == "load" and slot.dtype.kind == "i"]
+    if not any([across.strides[n] and not down.strides[n] for n in columns]):
+        return None
+    block = _even(across.size, MAX_COLUMNS, 32)
+    piece = _even(down.size, max(TASK // block, 2 * SQUARE), SQUARE)
+    variant = Variant(True, lanes_of(program), 1, _modes(across.strides, across.strides, 1), _changes(down, []), False)
+    tasks = volume(outer) * -(-across.size // block) * -(-down.size // piece)
+    return Arrangement(launch, variant, outer, across, [], down, _unit(launch), piece, block, tasks, 0)
+
+
 def _selecting(arranged: Arrangement) -> Arrangement:
     if (k := arranged.launch.k) <= MOST_PLACES:
         variant = replace(arranged.variant, places=max(1 << (k - 1).bit_length(), 4), brief=False)
@@ -275,15 +296,18 @@ def _unit(launch: Launch) -> Axis:
 def arrange(launch: Launch) -> Arrangement:
     program, nest, unit = launch.program, launch.nest, _unit(launch)
     if not program.has_rows:
+        if program.gathers_near and len(nest.kept) > 1 and nest.rows >= SMALL and (found := _sharing_offsets(launch)):
+            return found
         kept, run, short, transposed = _map_axes(launch, unit)
         if transposed:
             return in_blocks(
                 launch, kept[:-1], kept[-1], run, 4 * TRANSPOSE_ROWS, _even(run.size, TRANSPOSE_ROWS, 16), True
             )
         # A task has only rows of one axis, so with a few short ones it would mostly be finding its place.
-        if len(kept) > 1 and kept[-1].size <= min(4, kept[-2].size - 1, TINY_TASK // (run.size * short.size)):
-            kept[-2:] = kept[-1], kept[-2]
-        return _along_rows(launch, kept, [], run, short, _even(run.size, TASK // short.size))
+        runs: list[Axis] = []
+        while len(kept) > 1 and kept[-1].size <= min(4, TASK // (4 * volume(runs) * run.size * short.size)):
+            runs.insert(0, kept.pop())
+        return _along_rows(launch, kept, runs, run, short, _even(volume(runs) * run.size, TASK // short.size))
     kept, runs = list(nest.kept), list(nest.reduced)
     run = runs.pop() if runs else unit
     if program.selects:
@@ -298,6 +322,28 @@ def arrange(launch: Launch) -> Arrangement:
         if (nest.length <= longest or run.size < 4) and kept[-1].size >= 16:
             return _down_columns(launch, kept, runs, run)
     return _along_rows(launch, kept, runs, run, unit, launch.piece)
+
+
+def arrange_all(launches: Sequence[Launch]) -> list[Arrangement]:
+    """Parts run as one launch, each in step with the largest, so each is divided about as finely as that."""
+    arrangements = [arrange(launch) for launch in launches]
+    most = max([own.tasks for own in arrangements if own.launch.is_part], default=0)
+    for place, own in enumerate(arrangements if most else ()):
+        if own.launch.is_part and TRANSPOSED not in own.variant.modes:
+            blocks = -(-own.rows.size // own.block)
+            block = min(own.block, -(-own.rows.size * own.tasks // (blocks * most)))
+            arrangements[place] = replace(own, block=block, tasks=own.tasks // blocks * -(-own.rows.size // block))
+    return arrangements
+
+
+def in_groups(arrangements: Sequence[Arrangement]) -> list[list[Arrangement]]:
+    """Those that run as one launch."""
+    groups: list[list[Arrangement]] = []
+    for own in arrangements:
+        if not (groups and own.launch.is_part and groups[-1][0].launch.is_part):
+            groups.append([])
+        groups[-1].append(own)
+    return groups
 
 
 def in_blocks(

@@ -35,6 +35,16 @@ def work_of(arranged: Arrangement) -> LaunchWork:
     return LaunchWork(arranged.tasks, arranged.launch.footprint, amounts_of(arranged))
 
 
+def joined(parts: Sequence[LaunchWork]) -> LaunchWork:
+    """The work of launches that run as one."""
+    if len(parts) == 1:
+        return parts[0]
+    amounts: dict[str, float] = {}
+    for part in parts:
+        amounts |= {name: amounts.get(name, 0) + amount for name, amount in part.amounts.items()}
+    return LaunchWork(max([part.tasks for part in parts]), sum([part.nbytes for part in parts]), amounts)
+
+
 def amounts_of(arranged: Arrangement) -> dict[str, float]:
     program, variant = arranged.launch.program, arranged.variant
     each, per_row, nbytes, strided, shuffled = _per_element(program, variant)

@@ -37,9 +37,11 @@ def named(module: str, name: str, *args: Any) -> int:
     """A function in a module of codegen/. With `args`, the function that it makes for those."""
 
     def define() -> Any:
-        from dispatch.impls.numba.codegen import backlog, linker, runner, tile, winograd_tasks, workers
+        from dispatch.impls.numba.codegen import backlog, joint, linker, runner, tile, winograd_tasks, workers
 
-        modules = {own.__name__.rpartition(".")[2]: own for own in (backlog, runner, tile, winograd_tasks, workers)}
+        modules = {
+            own.__name__.rpartition(".")[2]: own for own in (backlog, joint, runner, tile, winograd_tasks, workers)
+        }
         found = getattr(modules[module], name)
         return linker.alone(found(*args) if args else found)
 
