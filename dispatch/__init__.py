@@ -15,6 +15,8 @@ from dispatch.eager.describing import describe
 from dispatch.eager.observers import perf_log
 from dispatch.eager.primitive import Descriptor, Primitive
 from dispatch.eager.requests import RESULT
+from dispatch.graph.compiled import Compiled, compile
+from dispatch.graph.plan import Plan
 from dispatch.heuristics.model.store import load_model
 from dispatch.ops import *  # noqa: F403
 from dispatch.selection.candidates import Candidate
@@ -54,11 +56,13 @@ __all__ = [
     "AllocationError",
     "BuildError",
     "Candidate",
+    "Compiled",
     "Descriptor",
     "DeviceError",
     "FallbackWarning",
     "FormatError",
     "Implementation",
+    "Plan",
     "Primitive",
     "Problem",
     "Tensor",
@@ -68,6 +72,7 @@ __all__ = [
     "cache_clear",
     "cache_info",
     "calibrate",
+    "compile",
     "constant",
     "describe",
     "empty",

@@ -74,7 +74,7 @@ def devices(args: Namespace) -> int:
 
 def explain(args: Namespace) -> int:
     """Print each candidate of a problem with its predicted time, or why it is unimplemented."""
-    descriptor = text.parse(" ".join(args.problem)).describe()
+    descriptor = text.descriptor_of(" ".join(args.problem))
     candidates = [
         {
             "impl": c.impl,

@@ -55,6 +55,8 @@ class BaseImplementation(ABC):
     in_place: bool = False
     #: Whether those post-ops may take the value of any earlier step, store their own, and be views.
     takes_graphs: bool = False
+    #: Whether it can compute an operand as it loads it. `terms` raises `Unimplemented` for one that does not fit.
+    takes_prologues: bool = False
     #: Whether its kernels take only addresses, so that it can be given other shapes and strides in place of views.
     absorbs_views: bool = False
     #: Implementations with the same word here declare the same, so the adapter works out one route for them all.
@@ -81,6 +83,10 @@ class BaseImplementation(ABC):
     @abstractmethod
     def terms(self, problem: Problem) -> Terms:
         """Named amounts of work. The predicted time is their sum, each weighted by a fitted coefficient."""
+
+    def terms_in_graph(self, problem: Problem, working_set: int) -> Terms:
+        """Those of a step of a compiled function, which reads so many bytes of weights in all."""
+        return self.terms(problem)
 
     def floors(self, op: str) -> Sequence[Floor]:
         """A floor for each name that `priced_as` can give. One whose floor is above the best price is never planned."""

@@ -1,15 +1,27 @@
 """A problem: a validated call, without the values of its operands."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from dispatch.core.desc import HOST, TensorDesc
 from dispatch.core.notation import steps_text, tensor_text
 from dispatch.core.op import OPS
 from dispatch.core.step import Step
+
+
+class Prologue(Struct, frozen=True):
+    """A problem whose result is an operand of another, and is computed as that is loaded. It is never stored."""
+
+    #: The operand that it stands for, which is a view of `result` from its first element.
+    index: int
+    steps: tuple[Step, ...]
+    #: Its own operands are the other problem's from this one on.
+    first: int
+    result: TensorDesc
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -31,6 +43,9 @@ class Problem:
     further: int = 0
     #: Whether the result is the very memory of the first operand, so that what the op leaves alone need not be copied.
     updates: bool = False
+    prologue: Prologue | None = None
+    #: For a step of a compiled function: about how many bytes of weights the whole function reads.
+    working_set: int | None = None
     #: Room for work that several implementations of one family share.
     memo: dict[Any, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
@@ -41,7 +56,22 @@ class Problem:
         words = steps_text(self.steps, self.operands, self.asked_dtype)
         is_placed = self.result.device != HOST and all(desc.device == HOST for desc in self.operands)
         words += [f"out={tensor_text(desc)}" for desc in self.results if self.given_out or is_placed]
-        return " ".join(words + [f"precision={self.precision}"] * (self.precision != "strict"))
+        words += [f"precision={self.precision}"] * (self.precision != "strict")
+        if self.prologue:
+            words[:0] = str(self.producer), f"into={self.name_of(self.prologue.index)[1]}"
+        return " ".join(words)
+
+    @property
+    def producer(self) -> "Problem":
+        """The prologue as a problem of its own."""
+        own = self.prologue
+        assert own is not None
+        return Problem(own.steps, self.operands[own.first :], own.result, given_out=True, precision=self.precision)
+
+    def after(self, producer: "Problem", index: int) -> "Problem":
+        """With `producer` as the prologue of that operand."""
+        prologue = Prologue(index, producer.steps, len(self.operands), producer.result)
+        return replace(self, operands=self.operands + producer.operands, prologue=prologue)
 
     @property
     def op(self) -> str:
@@ -62,6 +92,8 @@ class Problem:
 
     def name_of(self, index: int) -> tuple[str, str]:
         """The op or post-op that an operand belongs to, and its name there."""
+        if self.prologue and index >= self.prologue.first:
+            return self.producer.name_of(index - self.prologue.first)
         return next((step.op, name) for step in self.steps for name, own in step.args if own == index)
 
     @property

@@ -28,6 +28,8 @@ class CpuLaunch(Struct, frozen=True):
     workspace_bytes: int
     #: Whether it runs long enough to let other Python threads have the GIL.
     releases_gil: bool = True
+    #: For each buffer, the bytes from its start to the tensor that the kernel takes, unless all are 0.
+    offsets: Sequence[int] = ()
 
 
 class DeviceLaunch(Struct, frozen=True):

@@ -67,9 +67,9 @@ def cache_info() -> CacheInfo:
 
 
 def cache_clear() -> None:
-    """Drop all cached primitives, and the memory that is kept for later results. Compiled kernels stay."""
+    """Drop all cached primitives and plans, and the memory that is kept for later results. Compiled kernels stay."""
     global _misses
-    invalidate()
+    changes.announce()
     _misses = 0
     arrays.pool.clear()
     for device in devices.opened():

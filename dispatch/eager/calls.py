@@ -5,6 +5,7 @@ from typing import Any
 
 from numpy import ndarray
 
+from dispatch.core import tracing
 from dispatch.core.desc import TensorDesc
 from dispatch.core.device import Stored
 from dispatch.core.dlpack import Bfloat16Array
@@ -78,7 +79,12 @@ def call(op: Op, operands: Sequence[Any], attrs: Sequence[Any], post: Any, dtype
     if type(impl) is Describing:
         problem = resolve(requests, dtype, target)
         return Descriptor(problem, impl.impl, checked_numbers(problem, requests))
-    result = _miss(requests, dtype, target, impl, key, values).observed(values, target)
+    if any([type(value) is TensorDesc for value in _tensors(values, target)]):
+        raise TypeError(f"{op.name}: a TensorDesc has no values, so only describe takes one")
+    if (recorder := tracing.recorder.get()) is not None:
+        result = recorder.record(tuple(key), lambda: Descriptor(resolve(requests, dtype, target), impl), values, target)
+    else:
+        result = _miss(requests, dtype, target, impl, key, values).observed(values, target)
     return result if out is None else out
 
 
@@ -105,13 +111,17 @@ def _token(value: Any) -> Any:
     if kind is tuple or kind is list:
         return tuple([item if type(item) is int else _token(item) for item in value])
     if isinstance(value, Stored):
-        return value.desc
+        return value.desc if kind is Tensor else (kind, value.desc)
     return _token(value.tolist()) if kind is ndarray else (kind, value)
 
 
+def _tensors(values: list[Any], out: Any) -> tuple[Any, ...]:
+    return *values, *(out if type(out) is tuple else [out])
+
+
 def _miss(requests: list[Request], dtype: Any, out: Any, impl: Any, key: list[Any], values: list[Any]) -> Primitive:
-    if any([type(value) is TensorDesc for value in (*values, *(out if type(out) is tuple else [out]))]):
-        raise TypeError(f"{requests[0].op.name}: a TensorDesc has no values, so only describe takes one")
+    for value in _tensors(values, out):
+        tracing.refuse_traced(value, requests[0].op.name)
     generation = cache.generation
     primitive = Primitive(Descriptor(resolve(requests, dtype, out), impl), values, out)
     cache.store(tuple(key), primitive, generation)

@@ -14,7 +14,7 @@ def describe(op: str, /, *args: Any, impl: str | None = None, **kwargs: Any) -> 
     A `TensorDesc` can stand for any tensor. `op` may also be a whole problem in its text form.
     """
     if isinstance(op, str) and "=" in op and not args and not kwargs:
-        return text.parse(op).describe(impl)
+        return text.descriptor_of(op, impl)
     op_behind(op)
     descriptor: Descriptor = FUNCTIONS[op](*args, **kwargs, impl=Describing(impl))
     return descriptor

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 from dispatch.core import arrays
@@ -23,7 +24,9 @@ def executable(schedule: Schedule) -> Run:
     runs = _runs(schedule, steps)
     if len(runs) == 1 and len(descs) == schedule.arguments and not schedule.device_scratch_bytes:
         return runs[0]
-    providers = _constants(schedule)
+    providers: list[tuple[int, Run]] = [
+        (index, partial(made_from, make, root)) for index, root, make in constant_providers(schedule)
+    ]
     taken = {*lent, *(work.buffers[1] for work in schedule.once)}
     fresh = [(n, transfers.allocator(descs[n])) for n in range(schedule.arguments, len(descs)) if n not in taken]
     if schedule.device_scratch_bytes:
@@ -76,21 +79,28 @@ def _stand_ins(schedule: Schedule) -> tuple[dict[int, Run], Sequence[Action]]:
     return uploads | receivers, steps
 
 
-def _constants(schedule: Schedule) -> list[tuple[int, Run]]:
-    """What provides each buffer that is made from a constant. The constant keeps only those that a step reads."""
+def made_from(make: Callable[[Any], Any], source: int, buffers: list[Any]) -> Any:
+    return make(buffers[source])
+
+
+def constant_providers(schedule: Schedule) -> list[tuple[int, int, Callable[[Any], Any]]]:
+    """Each buffer that is made from a constant, that constant's buffer, and the function from the one to the other.
+
+    The constant keeps only those that a step reads.
+    """
     if not schedule.once:
         return []
     read = {n for step in schedule.steps for n in step.buffers}
     #: The argument that each comes from, the key of all the work between, and the function that does that work.
     made: dict[int, tuple[int, Hashable, Callable[[Any], Any]]] = {}
-    providers: list[tuple[int, Run]] = []
+    providers = []
     for work in schedule.once:
         source, target = work.buffers
         root, earlier, of_source = made.get(source) or (source, None, None)
         key, make = (earlier, work.key), _maker(work.schedule, of_source)
         if target in read:
             make = arrays.once_per_constant(key, make)
-            providers.append((target, lambda buffers, make=make, root=root: make(buffers[root])))  # type: ignore[misc]
+            providers.append((target, root, make))
         made[target] = root, key, make
     return providers
 

@@ -1,38 +1,37 @@
 """A primitive: the chosen schedule, with all that has to be checked or prepared in each call."""
 
-import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
-import msgspec
 from numpy import ndarray
 
-from dispatch.core import arrays
+from dispatch.core import arrays, tracing
 from dispatch.core.desc import HOST, TensorDesc
-from dispatch.core.device import Stored
 from dispatch.core.dlpack import Bfloat16Array
-from dispatch.core.dtypes import F64
 from dispatch.core.errors import AllocationError, FallbackWarning, Unimplemented
 from dispatch.core.implementation import loaded_kernels
 from dispatch.core.locks import cached_property
 from dispatch.core.op import OPS
 from dispatch.core.problem import Problem
+from dispatch.core.schedule import Schedule
 from dispatch.eager import observers, overlap
 from dispatch.eager.executor import Run, executable
 from dispatch.eager.resolve import checked_out
-from dispatch.eager.values import ComparedBeyondRange, preparations, regular, storage
+from dispatch.eager.values import ComparedBeyondRange, preparations, regular, storage, within_range
 from dispatch.selection import adapter, explain, registry
 from dispatch.selection.candidates import Candidate, helper
 from dispatch.selection.descriptor import BaseDescriptor
 from dispatch.tensor import Tensor, transfers
-from dispatch.tensor.operands import SCALARS, checked_target, coerce, desc_of, is_irregular
+from dispatch.tensor.operands import checked_target, coerce, desc_of, is_irregular
 
 #: What a primitive holds by itself, for each operand and for each launch: the most that tracemalloc showed, rounded up.
 FIXED_BYTES, OPERAND_BYTES, LAUNCH_BYTES = 8192, 1024, 2560
 
 _ARRAYS = (ndarray, Bfloat16Array)
+_recorder = tracing.recorder.get
+T = TypeVar("T")
 
 
 class Descriptor(BaseDescriptor):
@@ -57,17 +56,43 @@ class Descriptor(BaseDescriptor):
         return Descriptor, (self.problem, self.asked, self.numbers)
 
 
-class Primitive:
-    """A built implementation of one problem. Several threads may call it at once."""
+class Builder:
+    """Builds the first candidate that can be built. One that fails gives a warning, unless it was forced."""
 
     _has_warned = False
+
+    def __init__(self, descriptor: Descriptor) -> None:
+        self.descriptor, self.problem = descriptor, descriptor.problem
+        self._failures: dict[str, str] = {}
+
+    def build_first(self, ranking: Iterable[Candidate], finish: Callable[[Schedule], T]) -> tuple[Candidate, T]:
+        for candidate in ranking:
+            try:
+                return candidate, finish(candidate.schedule(self.problem))
+            except Unimplemented as error:  # Some limits show only once a kernel is built.
+                self._failures[candidate.impl] = min(error.reasons.values(), default=str(error))
+            except Exception as error:
+                self._give_up(candidate, error, "build")
+        raise self.descriptor.unimplemented(self._failures)
+
+    def _give_up(self, candidate: Candidate, error: Exception, doing: str) -> None:
+        if self.descriptor.policy.forced:
+            raise error
+        if not self._has_warned:
+            self._has_warned = True
+            message = f"{candidate.impl} failed to {doing} for {self.problem}, so the next candidate runs: {error}"
+            warnings.warn(message, FallbackWarning, stacklevel=2)
+        self._failures[candidate.impl] = f"it failed to {doing}: {error}"
+
+
+class Primitive(Builder):
+    """A built implementation of one problem. Several threads may call it at once."""
+
     _spare: tuple[Candidate, Run] | None = None
 
     def __init__(self, descriptor: Descriptor, values: Sequence[Any] = (), out: Any = None) -> None:
         """`values` and `out` are those of a call like the ones that `run` will get."""
-        self.descriptor = descriptor
-        self.problem = descriptor.problem
-        self._failures: dict[str, str] = {}
+        super().__init__(descriptor)
         self._with_infinity: dict[int, Primitive] = {}
         is_in_place = OPS[self.problem.op].updates and not self.problem.given_out
         out = values[0] if is_in_place and values else out
@@ -75,7 +100,7 @@ class Primitive:
         #: The indices in `problem.tensors` of the call's arrays that no description fits.
         self._irregular = [n for n, value in enumerate(tensors) if type(value) is ndarray and is_irregular(value)]
         known = len(loaded_kernels)
-        self.candidate, self._kernel = self._build_first(descriptor.ranking())
+        self.candidate, self._kernel = self.build_first(descriptor.ranking(), executable)
         descriptor.forget_all_but(self.candidate)
         #: Whether the next call may include compiling, which drivers and users' kernels leave to the first launch.
         self.cold = len(loaded_kernels) > known or registry.is_registered(self.candidate.implementation)
@@ -96,25 +121,6 @@ class Primitive:
         """A bound of the memory that it holds. Its descriptions and tables grow with its tensors and launches."""
         launches = sum([work.terms.get("launches", 0) for work in self.candidate.work])
         return FIXED_BYTES + OPERAND_BYTES * len(self.problem.operands) + LAUNCH_BYTES * int(launches)
-
-    def _build_first(self, ranking: Iterable[Candidate]) -> tuple[Candidate, Run]:
-        for candidate in ranking:
-            try:
-                return candidate, executable(candidate.schedule(self.problem))
-            except Unimplemented as error:  # Some limits show only once a kernel is built.
-                self._failures[candidate.impl] = min(error.reasons.values(), default=str(error))
-            except Exception as error:
-                self._give_up(candidate, error, "build")
-        raise self.descriptor.unimplemented(self._failures)
-
-    def _give_up(self, candidate: Candidate, error: Exception, doing: str) -> None:
-        if self.descriptor.policy.forced:
-            raise error
-        if not self._has_warned:
-            self._has_warned = True
-            message = f"{candidate.impl} failed to {doing} for {self.problem}, so the next candidate runs: {error}"
-            warnings.warn(message, FallbackWarning, stacklevel=2)
-        self._failures[candidate.impl] = f"it failed to {doing}: {error}"
 
     def _runner(self) -> Callable[[list[Any], Any], Any]:
         """A function of the values of all operands, and the result or None."""
@@ -172,21 +178,12 @@ class Primitive:
         return transfers.result_allocator(result, Tensor) if not self.problem.given_out or result.dense else refuse
 
     def _compare_beyond_range(self, index: int, values: list[Any], out: Any) -> Any:
-        """A Python integer that the other side's type cannot hold compares as an infinity does."""
-        problem = self.problem
-        step = next(step for step in problem.steps if index in dict(step.args).values())
-        (other,) = {own for _, own in step.args} - {index, *step.writes}
-        if other >= 0 and problem.operands[other].scalar:
-            difference = values[index] - int(values[other])
-            values[index], values[other] = (difference > 0) - (difference < 0), 0
+        if (problem := within_range(self.problem, index, values)) is self.problem:
             return self._run_on_all(values, out)
         if index not in self._with_infinity:
-            steps = tuple(msgspec.structs.replace(own, compute=F64) if own is step else own for own in problem.steps)
-            operands = tuple(SCALARS[float] if n == index else desc for n, desc in enumerate(problem.operands))
-            descriptor = Descriptor(replace(problem, steps=steps, operands=operands, further=0))
+            descriptor = Descriptor(replace(problem, further=0))
             descriptor.policy = self.descriptor.policy
             self._with_infinity[index] = Primitive(descriptor, values, out)
-        values[index] = math.inf if values[index] > 0 else -math.inf
         return self._with_infinity[index].run(values, out)
 
     @cached_property
@@ -199,7 +196,8 @@ class Primitive:
             raise error
         if self._spare is None:
             self._give_up(self.candidate, error, "allocate")
-            self._spare = self._build_first(c for c in self.descriptor.ranking() if c.implementation.device is None)
+            on_host = (c for c in self.descriptor.ranking() if c.implementation.device is None)
+            self._spare = self.build_first(on_host, executable)
         self._spare[1](tensors)
 
     @cached_property
@@ -247,6 +245,8 @@ class Primitive:
             names = ", ".join(self.problem.name_of(index)[1] for index, _ in slots)
             raise TypeError(f"{problem.op}: the primitive takes {len(slots)} tensors ({names}), got {len(tensors)}")
         values, place = bound.copy(), 0
+        if _recorder() is not None:
+            return self._record(tensors, out)
         for index, usual in slots:
             tensor, place = tensors[place], place + 1
             is_usual = type(tensor) in _ARRAYS and (tensor.shape, tensor.strides, tensor.dtype) == usual
@@ -257,17 +257,34 @@ class Primitive:
         self._run_into(run, values, checked_out(OPS[problem.op], out))
         return out
 
+    def _record(self, tensors: Sequence[Any], out: Any) -> Any:
+        recorder, values, slots = _recorder(), [*self._signature[0]], self._signature[1]
+        assert recorder is not None
+        for (index, _), tensor in zip(slots, tensors, strict=True):
+            values[index] = self._checked(tensor, index)
+        target = None if out is None else checked_out(OPS[self.problem.op], out)
+        for own, result in zip(target if type(target) is tuple else [target], self.problem.results, strict=False):
+            if own is not None:
+                self._check_result(desc_of(own, "out"), result)
+        made = recorder.record(self, lambda: self.descriptor, values, target)
+        return made if out is None else out
+
+    def _check_result(self, desc: TensorDesc, result: TensorDesc) -> None:
+        if (desc.shape, desc.dtype, desc.device) != (result.shape, result.dtype, result.device) or desc.constant:
+            raise _mismatch(f"{self.problem.op}: out", result, desc)
+
     def _run_into(self, run: Callable[[list[Any], Any], Any], values: list[Any], out: Any) -> None:
         """Straight into `out` where that is laid out as was described, and else through new results."""
         where, results, is_several = f"{self.problem.op}: out", self.problem.results, self.problem.further
         targets = out if is_several else (out,)
         descs = [desc_of(target, where) for target in targets]
+        for target in targets:
+            tracing.refuse_traced(target, where)
         if all(map(_same_memory, descs, results)) and not any(type(t) is ndarray and is_irregular(t) for t in targets):
             run(values, out)
             return
         for target, desc, result in zip(targets, descs, results, strict=True):
-            if (desc.shape, desc.dtype, desc.device) != (result.shape, result.dtype, result.device) or desc.constant:
-                raise _mismatch(where, result, desc)
+            self._check_result(desc, result)
             overlap.check_writable(where, storage(target))
         made = run(values, None)
         for new, target, desc, result in zip(made if is_several else (made,), targets, descs, results, strict=True):
@@ -284,9 +301,13 @@ class Primitive:
         return tensors
 
     def _matching(self, tensor: Any, index: int) -> Any:
-        expected = self.problem.operands[index]
-        if isinstance(tensor, Stored) and tensor.desc == expected:
+        if type(tensor) is Tensor and tensor.desc == self.problem.operands[index]:
             return tensor
+        tracing.refuse_traced(value := self._checked(tensor, index), self.problem.op)
+        return regular(value) if type(value) is ndarray and is_irregular(value) else storage(value)
+
+    def _checked(self, tensor: Any, index: int) -> Any:
+        expected = self.problem.operands[index]
         where = f"{self.problem.op}: {self.problem.name_of(index)[1]}"
         written = index in self.problem.outputs or (self.problem.updates and not index)
         value = checked_target(tensor, where) if written else coerce(tensor, where)
@@ -295,7 +316,7 @@ class Primitive:
             desc = desc._replace(constant=expected.constant)
         if not _same_memory(desc, expected) or desc.scalar or (irregular and written) or type(value) is TensorDesc:
             raise _mismatch(where, expected, desc)
-        return regular(value) if irregular else storage(value)
+        return value
 
     def __repr__(self) -> str:
         return f"<Primitive {self.impl} of {self.problem}>"

@@ -11,7 +11,12 @@ from dispatch.core.op import OPS, Op
 from dispatch.core.step import PREVIOUS, STORE
 from dispatch.tensor.operands import checked_target
 
-MAX_POST_OPS = 32
+#: The most that a caller may write, and the most steps that a compiled function fuses into one problem.
+MAX_POST_OPS, MAX_STEPS = 32, 100
+
+
+class Fused(list[Any]):
+    """The post-ops in a problem's text, which may come from a compiled function."""
 
 
 class Earlier:
@@ -49,9 +54,9 @@ _bare_steps: dict[str, Request] = {}
 
 
 def bind_post(op: Op, attrs: Sequence[Any], post: Any) -> list[Request]:
-    if type(post) is not list:
+    if not isinstance(post, list):
         post = [post]
-    elif len(post) > MAX_POST_OPS:
+    elif len(post) > MAX_POST_OPS and (type(post) is not Fused or len(post) >= MAX_STEPS):
         raise ValueError(f"{op.name}: post has {len(post)} steps; the limit is {MAX_POST_OPS}")
     return [(type(step) is str and _bare_steps.get(step)) or _bind_step(op, attrs, step) for step in post]
 
@@ -85,7 +90,9 @@ def _bind_step(main: Op, main_attrs: Sequence[Any], step: Any) -> Request:
         if type(value) is Earlier:
             break
     else:
-        given.insert(0, RESULT)
+        # With its first operand given by name, a step starts a branch that later steps take.
+        if given or op.operands[0] not in (keywords or ()):
+            given.insert(0, RESULT)
     count = len(op.operands)
     if len(given) == count and not op.attrs and not keywords:
         return Request(op, given, ())

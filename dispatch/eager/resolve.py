@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from dispatch.core import dtypes
 from dispatch.core.desc import HOST, TensorDesc, contiguous
-from dispatch.core.op import Op
+from dispatch.core.op import OPS, Op
 from dispatch.core.problem import Problem
 from dispatch.core.rules import Arguments, Outcome, broadcast, check_target
 from dispatch.core.step import STORE, Step
@@ -32,12 +32,14 @@ def resolve(requests: Sequence[Request], dtype: Any, out: Any) -> Problem:
         step, after = _resolve_step(label, request, None, values, operands)
         if request.op.unview:
             step, shape, like, values = replace(step, viewed=shape), after.shape, None, []
-        elif after.shape != shape:
+        elif after.shape != shape and broadcast(shape, after.shape) != shape:
             raise ValueError(f"{label} would enlarge the result from shape {shape} to {after.shape}")
         else:
             largest = 0  # Its values are no longer the op's indices.
         steps.append(step)
 
+    if len(steps) > 1:
+        _check_branches_are_taken(name, steps)
     if outcome.largest:
         _check_indices_fit(f"{name}: dtype", outcome.largest, outcome.dtype)
     last = outcome if len(steps) == 1 else Outcome(shape, step.compute, step.dtype, like, largest=largest)
@@ -58,6 +60,16 @@ def resolve(requests: Sequence[Request], dtype: Any, out: Any) -> Problem:
     # A view moves the elements that the op leaves alone.
     updates = updates and all([step.viewed is None for step in steps])
     return Problem(tuple(steps), tuple(operands), result, asked, out is not None, current_precision(), further, updates)
+
+
+def _check_branches_are_taken(name: str, steps: Sequence[Step]) -> None:
+    """A post-op that takes no earlier value must not leave the one before it unused."""
+    taken = {place + index for place, step in enumerate(steps) for _, index in step.args if index < 0}
+    for place, step in enumerate(steps[1:]):
+        if min([index for _, index in step.args]) >= 0 and place not in taken and not steps[place].writes:
+            raise TypeError(
+                f"{name}: post-op {step.op}: dispatch.RESULT must stand for one of {', '.join(OPS[step.op].operands)}"
+            )
 
 
 def _new_result(wanted: Outcome, device: str) -> TensorDesc:
@@ -126,7 +138,7 @@ def _resolve_step(
             desc = tensors[name] = usual_desc(value) or desc_of(coerce(value, f"{label}: {name}"), f"{label}: {name}")
             args.append((name, len(operands)))
             operands.append(desc)
-    if values and previous is None:
+    if values and previous is None and op.unview:
         raise TypeError(f"{label}: dispatch.RESULT must stand for one of {', '.join(op.operands)}")
     writes: tuple[int, ...] = ()
     for name, role in op.roles.items():

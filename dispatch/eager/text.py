@@ -18,7 +18,7 @@ from dispatch.core.op import FUNCTIONS, OPS, Op, find_op
 from dispatch.core.step import STORE
 from dispatch.eager.calls import Describing
 from dispatch.eager.primitive import Descriptor
-from dispatch.eager.requests import RESULT, earlier
+from dispatch.eager.requests import RESULT, Fused, earlier
 from dispatch.selection import forcing
 
 MAX_TEXT = 1 << 18
@@ -27,6 +27,7 @@ _INTEGERS = re.compile(r"(-?[0-9]{1,19},)*(-?[0-9]{1,19})?|,")
 _FLOAT = re.compile(r"-?([0-9]{1,40}\.?[0-9]{0,40}|\.[0-9]{1,40})(e[-+]?[0-9]{1,3})?|-?inf")
 _PAIR = re.compile(r"[0-9]{1,19}\+[0-9]{1,19}")
 _EARLIER = re.compile(r"result(-[1-9][0-9]?)")
+_INTO = re.compile(r"\sinto=(\S*)")
 #: A scalar's value is no part of a problem. These stand in where the text gives only its kind.
 _WORDS = {"true": True, "false": False, "bool": True, "int": 2, "float": 0.5, "result": RESULT}
 _DTYPES = {short: name for name, short in SHORT_NAMES.items() if name != "float8"}
@@ -116,6 +117,25 @@ def _value(op: Op, key: str, word: str) -> Any:
     return int(word) if word.lstrip("-").isdecimal() else float(word)
 
 
+def parts_of(text: str) -> list[str]:
+    """A problem with a prologue is two, with `into=OPERAND` between them."""
+    return _INTO.split(text, maxsplit=1)[::2]
+
+
+def descriptor_of(text: str, impl: str | None = None) -> Descriptor:
+    first, *rest = _INTO.split(text, maxsplit=1)
+    if not rest:
+        return parse(text).describe(impl)
+    before, after = parse(first).describe(), parse(rest[1]).describe()
+    producer, problem = before.problem, after.problem
+    index = dict(problem.steps[0].args).get(rest[0])
+    operand, made = None if index is None else problem.operands[index], producer.result
+    if operand is None or (operand.size, operand.dtype, operand.dense) != (made.size, made.dtype, made.dense):
+        raise FormatError(f"into={rest[0][:40]} must name a dense operand of the first problem's size and dtype")
+    assert index is not None
+    return Descriptor(problem.after(producer, index), impl, [*after.numbers, *before.numbers])
+
+
 def parse(text: str) -> Call:
     """Check the syntax and the names. `Call.describe` validates the rest."""
     if len(text) > MAX_TEXT:
@@ -134,7 +154,7 @@ def parse(text: str) -> Call:
             target = arguments if key in ("out", "precision") else fields
             if key == "post":
                 op, fields = find_op(value, "post-op"), {}
-                arguments.setdefault("post", []).append((op.name, fields))
+                arguments.setdefault("post", Fused()).append((op.name, fields))
             elif op.role(key).is_list or (key == "out" and main.further_results):
                 target.setdefault(key, []).append(_value(op, key, value))
             elif key in target:

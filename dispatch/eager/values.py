@@ -1,13 +1,17 @@
 """What happens to the values of a call on their way to a kernel: checks, and conversions."""
 
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy import ndarray
 
 from dispatch.core.desc import HOST
 from dispatch.core.device import Stored
+from dispatch.core.dtypes import F64
 from dispatch.core.errors import ScalarOutOfRange
 from dispatch.core.op import OPS, ranges_of
 from dispatch.core.problem import Problem
@@ -38,7 +42,24 @@ class ComparedBeyondRange(ScalarOutOfRange):
     """An integer does not fit the type of a comparison, which still has an answer."""
 
 
-def _scalar_converter(problem: Problem, index: int) -> Callable[[Any], ndarray]:
+def within_range(problem: Problem, index: int, values: list[Any]) -> Problem:
+    """A Python integer that the other side's type cannot hold compares as an infinity does.
+
+    It changes `values`, and gives the problem to run on them.
+    """
+    step = next(step for step in problem.steps if index in dict(step.args).values())
+    (other,) = {own for _, own in step.args} - {index, *step.writes}
+    if other >= 0 and problem.operands[other].scalar:
+        difference = values[index] - int(values[other])
+        values[index], values[other] = (difference > 0) - (difference < 0), 0
+        return problem
+    values[index] = math.inf if values[index] > 0 else -math.inf
+    steps = tuple(msgspec.structs.replace(own, compute=F64) if own is step else own for own in problem.steps)
+    operands = tuple(SCALARS[float] if n == index else desc for n, desc in enumerate(problem.operands))
+    return replace(problem, steps=steps, operands=operands)
+
+
+def scalar_converter(problem: Problem, index: int) -> Callable[[Any], ndarray]:
     last: tuple[Any, Any] = (None, None)
     (op, name), dtype = problem.name_of(index), problem.operands[index].dtype
     allowed = _ranges(problem).get(index) if OPS[op].ranges else None
@@ -77,7 +98,7 @@ def preparations(problem: Problem, irregular: Sequence[int]) -> list[tuple[int, 
     actions: list[tuple[int, Callable[[Any], Any]]] = []
     for index, desc in enumerate(problem.operands):
         if desc.scalar:
-            actions.append((index, _scalar_converter(problem, index)))
+            actions.append((index, scalar_converter(problem, index)))
         elif desc.device == HOST and (desc.blocking or desc.constant):
             actions.append((index, storage))
     return actions + [(index, regular) for index in irregular]

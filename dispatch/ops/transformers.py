@@ -62,7 +62,10 @@ def _attention(args: Arguments) -> Outcome:
                 f"attention: length has shape {length.shape}, but must be one number or have the batch's {batch}"
             )
     compute, dtype = args.float_types(args.promoted(["q", "k", "v"]))
-    return Outcome((*scores[:-1], v.shape[-1]), compute, dtype, q, (("causal", args.flag("causal")),))
+    attrs = ("causal", args.flag("causal")), ("as_written", args.flag("as_written"))
+    if args.attrs["as_written"] and (args.attrs["causal"] or length is not None):
+        raise ValueError("attention: as_written takes a mask, but neither causal nor length")
+    return Outcome((*scores[:-1], v.shape[-1]), compute, dtype, q, attrs)
 
 
 def _length_range(step: Step, operands: Sequence[TensorDesc]) -> Mapping[str, Range]:
@@ -103,12 +106,25 @@ def _draw_attention(parts: Draw) -> str:
     return f"attention q={q} k={k} v={k}{mask}"
 
 
-_ATTENTION = define(
+def _attention_by_keywords(
+    post: Post = None, dtype: Any = None, out: Any = None, impl: Any = None, **given: Any
+) -> Any:
+    """With `as_written`, NaN comes out wherever two products and a softmax would give it: no key is hidden.
+
+    That is what a compiled function makes of those three.
+    """
+    operands, attrs = (
+        [{**_ATTENTION.defaults, **given}[name] for name in names] for names in (_ATTENTION.operands, _ATTENTION.attrs)
+    )
+    return call(_ATTENTION, operands, attrs, post, dtype, out, impl)
+
+
+_ATTENTION: Op = define(
     Op(
         "attention",
         "attention",
         ("q", "k", "v", "mask", "scale", "length"),
-        ("causal",),
+        ("causal", "as_written"),
         _attention,
         Cases(
             [
@@ -121,12 +137,13 @@ _ATTENTION = define(
             integers={"length": lambda arguments: (0, 0, *getattr(arguments["k"], "shape", ()))[-2]},
             scale=_largest_value,
         ),
-        {"mask": None, "scale": None, "length": None, "causal": False},
+        {"mask": None, "scale": None, "length": None, "causal": False, "as_written": False},
         roles={"mask": CONDITION, "scale": NUMBER, "length": INDICES},
         ranges=_length_range,
         operations=_operations,
-        compiled=("causal",),
-        implied=("causal",),
+        compiled=("causal", "as_written"),
+        implied=("causal", "as_written"),
+        by_keywords=_attention_by_keywords,
     )
 )
 
@@ -192,7 +209,7 @@ def attention(
     batch, says how many keys are valid. `causal` lines the last query up with the last valid key. A hidden key has no
     effect whatever it holds, and a query with no key gives zeros. `scale` defaults to `features ** -0.5`.
     """
-    return call(_ATTENTION, (q, k, v, mask, scale, length), (causal,), post, dtype, out, impl)
+    return call(_ATTENTION, (q, k, v, mask, scale, length), (causal, False), post, dtype, out, impl)
 
 
 def rope(

@@ -43,10 +43,10 @@ class Route(Struct, frozen=True):
 
 
 def conversion(source: TensorDesc, target: TensorDesc) -> Problem:
-    return Problem((_copy_step(target.dtype),), (source,), target)
+    return Problem((copy_step(target.dtype),), (source,), target)
 
 
-def _copy_step(dtype: np.dtype) -> Step:
+def copy_step(dtype: np.dtype) -> Step:
     return Step("astype", "elementwise", (("x", 0),), (("dtype", dtype),), dtype, dtype, True)
 
 
@@ -65,7 +65,7 @@ def _fuses(impl: BaseImplementation, step: Step) -> bool:
         return False
     if impl.takes_graphs:
         return True
-    return not step.writes and step.viewed is None and all(index >= PREVIOUS for _, index in step.args)
+    return not step.writes and step.viewed is None and min([index for _, index in step.args]) == PREVIOUS
 
 
 def find_route(impl: BaseImplementation, problem: Problem, place: str) -> Route | str:
@@ -82,6 +82,8 @@ def find_route(impl: BaseImplementation, problem: Problem, place: str) -> Route 
     if fused == len(steps):
         if layouts is None and impl.dtypes is None and problem.lives_at(place) and not problem.has_views:
             return Route(problem)
+    elif problem.prologue:
+        return "with a prologue, it has to take all the post-ops itself"
     else:
         while _reaches_before(steps, fused):
             fused -= 1
@@ -136,7 +138,9 @@ class _Router:
         else:
             result = self.temporary_for(last, dtype, always=bool(rest))
         operands = tuple([self.descs[index] for index in inputs.values()])
-        own = Problem(tuple(steps), operands, self.descs[result], precision=problem.precision)
+        own = Problem(
+            tuple(steps), operands, self.descs[result], precision=problem.precision, prologue=problem.prologue
+        )
         own.updates = problem.updates and (inputs[0], result) == (0, last)
         if (inner := views.absorbed(own) if self.impl.absorbs_views and own.has_views else own) is None:
             return None
@@ -217,7 +221,7 @@ class _Router:
         if first.viewed is not None or _checks_earlier_value(steps[0], self.problem):
             chain[0] = first = replace(first, args=tuple([(name, max(index, 0)) for name, index in first.args]))
         if first.viewed is None:
-            chain.insert(0, _copy_step(carrier))
+            chain.insert(0, copy_step(carrier))
         else:
             chain[0] = replace(first, compute=carrier, dtype=carrier, viewed=None)
         stores |= {index: self.here(index) for index in operands if index in outputs}

@@ -54,6 +54,8 @@ class Candidate:
 def consider(impl: BaseImplementation, problem: Problem, pricer: Pricer, facts: DeviceFacts | None) -> Candidate:
     """`facts` are those of the device that the implementation or the operands are on."""
     place = impl.device.name if impl.device else _UNOPENED if impl.device_facts else HOST
+    if problem.prologue and not impl.takes_prologues:
+        return Candidate(impl, reason="it cannot compute an operand as it loads it")
     # With a route, its sharers also share all that they work out about its problem.
     key = place, impl.route_group or impl.name
     if (route := problem.memo.get(key)) is None:
@@ -68,9 +70,11 @@ def consider(impl: BaseImplementation, problem: Problem, pricer: Pricer, facts: 
             reason = f"it takes {', '.join(map(str, impl.dtypes))}, not {', '.join(sorted(map(str, strays)))}"
     if reason is not None:
         return Candidate(impl, reason=reason)
-    work = [
-        Work(facts if facts and place != HOST else host.facts(), impl.priced_as(own), impl.revision, impl.terms(own))
-    ]
+    try:
+        terms = impl.terms(own) if problem.working_set is None else impl.terms_in_graph(own, problem.working_set)
+    except Unimplemented as error:
+        return Candidate(impl, reason=min(error.reasons.values()))
+    work = [Work(facts if facts and place != HOST else host.facts(), impl.priced_as(own), impl.revision, terms)]
     seconds = pricer.seconds(work[0])
     for leg in route.legs:
         if leg.problem is None:

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
+from msgspec.structs import replace
+
 from dispatch.core import changes, host
 from dispatch.core.desc import HOST
 from dispatch.core.device import Device, DeviceFacts
@@ -34,7 +36,12 @@ def _listed(impls: Sequence[BaseImplementation], op: str, policy: Policy) -> lis
 
 @lru_cache(maxsize=512)
 def _floors(
-    op: str, pricer: Pricer, policy: Policy, facts: DeviceFacts | None = None, device: Device | None = None
+    op: str,
+    pricer: Pricer,
+    policy: Policy,
+    in_graph: bool,
+    facts: DeviceFacts | None = None,
+    device: Device | None = None,
 ) -> list[tuple[float, float, int, BaseImplementation]]:
     """For the host, or for a device: each wanted implementation's least seconds for a call and for an operation."""
     impls = registry.on_host(pricer.threads) if facts is None else registry.on_device(facts, device)
@@ -42,6 +49,8 @@ def _floors(
     for place, impl in enumerate(_listed(impls, op, policy), 0 if facts is None else _AFTER_THE_HOSTS):
         if policy.wants(impl.name):
             floors = [own for own in impl.floors(op) if policy is not forcing.FREE or not own.only_ties]
+            if in_graph:
+                floors = [replace(own, per_call={**own.per_call, "calls": 0}) for own in floors]
             priced = [pricer.floor(own, facts or host.facts(), impl.revision) for own in floors] or [(0.0, 0.0)]
             found.append((min(fixed for fixed, _ in priced), min(each for _, each in priced), place, impl))
     return found
@@ -124,20 +133,20 @@ class BaseDescriptor:
         fixed, per_byte = self.pricer.least_transfer(facts)
         return sum([fixed + per_byte * desc.nbytes for desc in self.problem.tensors if desc.device != HOST])
 
-    def ranking(self) -> Iterator[Candidate]:
-        """The candidates that may run, cheapest first.
+    def ranking(self, under: float = math.inf) -> Iterator[Candidate]:
+        """The candidates that may run, cheapest first. It may end before those that cost more than `under`.
 
         A miss has to be cheap, so one is priced only once its floor is below the best so far, and devices are
         opened only once one of them could be next.
         """
         problem, policy, home = self.problem, self.policy, self._home
-        step, forced = problem.steps[0], policy.forced is not None
+        step, forced, in_graph = problem.steps[0], policy.forced is not None, problem.working_set is not None
         # Along an axis that is broadcast, a kernel may do one operation for many.
         operations = problem.operations if 0 not in problem.operands[0].strides else 0
         least = 0.0 if home is None else self._least_transfer(home.facts)
         queue: list[Entry] = [
             (least + fixed + each * operations, place, impl)
-            for fixed, each, place, impl in _floors(step.op, self.pricer, policy)
+            for fixed, each, place, impl in _floors(step.op, self.pricer, policy, in_graph)
         ]
         heapq.heapify(queue)
         devices_left = not forced or self._wants_a_device()
@@ -146,8 +155,12 @@ class BaseDescriptor:
             if devices_left and (home or (is_priced and (forced or not queue or self._device_could_win(queue[0][0])))):
                 devices_left = False
                 if isinstance(device := self._device(), Device):
-                    for fixed, each, place, impl in _floors(step.op, self.pricer, policy, device.facts, device):
+                    for fixed, each, place, impl in _floors(
+                        step.op, self.pricer, policy, in_graph, device.facts, device
+                    ):
                         heapq.heappush(queue, (fixed + each * operations, place, impl))
+            elif queue[0][0] > under and not (devices_left and forced):
+                return
             elif is_priced:
                 yield heapq.heappop(queue)[2]
             else:

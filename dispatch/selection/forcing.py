@@ -20,8 +20,9 @@ class Rule(NamedTuple):
 
 PRECISIONS = ("strict", "fast")
 
-#: The precision, and the rules in force, farthest first. It is part of every call's key.
-Scope = tuple[str, tuple[Rule, ...]]
+#: The precision, the rules in force, farthest first, and whether calls are being traced. It is part of every call's
+#: key, so a traced call never finds a primitive to run.
+Scope = tuple[str, tuple[Rule, ...], bool]
 
 
 def checked_precision(name: object, where: str) -> str:
@@ -35,7 +36,8 @@ def _from_environment() -> Scope:
     for variable in ("DISPATCH_EXCLUDE", "DISPATCH_IMPL"):
         if names := tuple(os.environ.get(variable, "").replace(",", " ").split()):
             rules.append(Rule(variable == "DISPATCH_IMPL", names, None, variable))
-    return checked_precision(os.environ.get("DISPATCH_PRECISION") or "strict", "DISPATCH_PRECISION"), tuple(rules)
+    name = checked_precision(os.environ.get("DISPATCH_PRECISION") or "strict", "DISPATCH_PRECISION")
+    return name, tuple(rules), False
 
 
 _scope: ContextVar[Scope] = ContextVar("dispatch_scope", default=_from_environment())  # noqa: B039
@@ -47,13 +49,19 @@ def current_precision() -> str:
 
 
 @contextmanager
-def _within(name: str | None, *rules: Rule) -> Iterator[None]:
-    outer, others = _scope.get()
-    token = _scope.set((name or outer, (*others, *rules)))
+def within(scope: Scope) -> Iterator[None]:
+    token = _scope.set(scope)
     try:
         yield
     finally:
         _scope.reset(token)
+
+
+@contextmanager
+def _within(name: str | None, *rules: Rule) -> Iterator[None]:
+    outer, others, is_tracing = _scope.get()
+    with within((name or outer, (*others, *rules), is_tracing)):
+        yield
 
 
 def precision(name: str) -> AbstractContextManager[None]:
@@ -102,9 +110,15 @@ class Policy(NamedTuple):
 FREE = Policy(None, ())
 
 
+def on_the_host(own: Policy) -> Policy:
+    """With all that runs on a device ruled out, unless it is forced."""
+    names = tuple([impl.name for impl in registry.on_no_device()])
+    return own if own.forced else Policy(None, (*own.excluded, Rule(False, names, None, 'device="cpu"')))
+
+
 def policy(op: str, impl: str | None) -> Policy:
     """The nearest forcing wins, and is narrowed only by exclusions that are nearer still, or name fewer than it."""
-    _, in_force = current_scope()
+    in_force = current_scope()[1]
     if impl is None and not in_force:
         return FREE
     rules = [rule for rule in in_force if rule.ops is None or op in rule.ops]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dispatch.core import arrays, dlpack
+from dispatch.core import arrays, dlpack, tracing
 from dispatch.core.desc import HOST, Shape, TensorDesc, integer, layout_order
 from dispatch.core.device import Stored
 from dispatch.core.dtypes import real_dtype
@@ -421,7 +421,8 @@ def empty(
     """An uninitialised tensor on a device (default: the best one). On "cpu", a plain layout gives an array."""
     name = HOST if device == HOST else devices.find(device).name
     desc = TensorDesc(shape, dtype, layout, name, channel_axis=channel_axis)
-    tensor = transfers.result_allocator(desc, Tensor)()
+    recorder = tracing.recorder.get()
+    tensor = transfers.result_allocator(desc, Tensor)() if recorder is None else recorder.empty(desc)
     return FUNCTIONS["astype"](0, desc.dtype, out=tensor) if desc.blocking else tensor
 
 
@@ -432,6 +433,8 @@ def to_device(x: Any, device: Any = None) -> Any:
     name = HOST if device == HOST else devices.find(device).name
     if isinstance(x, Tensor) and x.device == name:
         return x
+    if (recorder := tracing.recorder.get()) is not None:
+        return recorder.placed(x, name)
     data, desc = _host_values(x, "to_device: x")
     if name == HOST:
         return _for_caller(data, desc)

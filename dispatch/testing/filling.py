@@ -9,6 +9,7 @@ import numpy as np
 from dispatch.core import arrays, dtypes
 from dispatch.core.desc import HOST, TensorDesc
 from dispatch.core.op import OPS
+from dispatch.eager.requests import Fused
 from dispatch.eager.text import Call
 from dispatch.tensor import Tensor, constant, to_device
 
@@ -48,10 +49,10 @@ def tensor(values: np.ndarray, desc: TensorDesc) -> Any:
 
 def mapped(arguments: Any, function: Callable[[str, str, Any], Any], op: str) -> Any:
     """The arguments with `function(op, name, value)` for each value, in post-ops and lists too."""
-    result = {}
+    result: dict[str, Any] = {}
     for name, value in arguments.items():
         if name == "post":
-            result[name] = [(step, mapped(fields, function, step)) for step, fields in value]
+            result[name] = Fused([(step, mapped(fields, function, step)) for step, fields in value])
         else:
             result[name] = (
                 [function(op, name, item) for item in value] if type(value) is list else function(op, name, value)

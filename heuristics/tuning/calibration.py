@@ -215,7 +215,8 @@ def calibrate(
 
 def _problems_in(log: Path, result: Replayed) -> list[str]:
     if not onednn.is_verbose_log(log):
-        return list(perflog.read(log).problems)
+        # No public call has a prologue, so such a step of a compiled function is timed as its two problems.
+        return list(dict.fromkeys(part for problem in perflog.read(log).problems for part in text.parts_of(problem)))
     problems, result.lines = onednn.read(log)
     return problems
 

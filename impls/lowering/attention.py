@@ -5,6 +5,8 @@ The kernels take the keys a block at a time. For each query they keep the larges
 """
 
 import math
+import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -76,14 +78,16 @@ def addend(mask: Expr, dtype: np.dtype) -> Expr:
     return cast(mask, dtype)
 
 
-def masked(score: Expr, added: Expr) -> Expr:
-    """A hidden key stays hidden if its score is NaN or infinite."""
-    return select(added.eq(-math.inf), added, score + added)
+def masking(mask: np.dtype, as_written: bool) -> Callable[[Expr, Expr], Expr]:
+    """The formula of a score and its addend. A hidden key stays hidden if its score is NaN or infinite."""
+    if as_written and mask != BOOL:
+        return operator.add
+    return lambda score, added: select(added.eq(-math.inf), added, score + added)
 
 
-def mean(weighted: Expr, total: Expr) -> Expr:
-    """A query with no key gives zeros."""
-    return weighted * select(total.eq(0), 0, 1 / total)
+def mean(weighted: Expr, total: Expr, as_written: bool) -> Expr:
+    """A query with no key gives zeros, where a softmax would give NaN."""
+    return weighted * (1 / total if as_written else select(total.eq(0), 0, 1 / total))
 
 
 @memoised
@@ -93,7 +97,8 @@ def _merge_program(signature: Signature) -> Program:
     weighted, total, peak = (program.load(name, program.accumulator) for name in ("weighted", "total", "peak"))
     share = apply("decay", peak - program.stage().fold("peak", peak))
     stage = program.stage()
-    return program.finish(mean(stage.fold("sum", weighted * share), stage.fold("sum", total * share)))
+    sums = stage.fold("sum", weighted * share), stage.fold("sum", total * share)
+    return program.finish(mean(*sums, program.step.attr("as_written")))
 
 
 def in_pieces(lowered: Lowered, space: Attention, pieces: int, statistics: int) -> Views:

@@ -196,6 +196,12 @@ class Launches:
         packing.lower(self, self.operand(index), start, packing)
         return start
 
+    @property
+    def constant_bytes(self) -> int:
+        """Of the constants that it reads, in the form in which it does."""
+        packed = {index: self.descs[copy].nbytes for index, copy, _ in self.packings}
+        return sum([packed.get(n, desc.nbytes) for n, desc in enumerate(self.descs) if desc.constant])
+
     def reserve(self, nbytes: int) -> int:
         """The offset of new scratch memory."""
         offset = self.scratch_bytes
@@ -218,7 +224,9 @@ class Launches:
         self.launches += launches_of(program, shape, views, reduced, piece)
 
     def launch_part(self, program: Program, shape: Shape, views: Mapping[Hashable, View]) -> None:
-        self.launches += [replace(launch, is_part=True) for launch in launches_of(program, shape, views, (), 0)]
+        first = len(self.launches)
+        self.launch(program, shape, views)
+        self.launches[first:] = [replace(launch, is_part=True) for launch in self.launches[first:]]
 
 
 class Lowered(Launches):

@@ -20,6 +20,7 @@ from dispatch.impls.lowering import (
     windows,
 )
 from dispatch.impls.lowering.lowered import Lowered, Lowering, Signature, Target, signature
+from dispatch.impls.lowering.prologue import WithPrologue
 
 LOWERINGS: dict[str, Lowering] = {
     name: lowering
@@ -42,7 +43,12 @@ LOWERINGS: dict[str, Lowering] = {
 
 
 def lower(problem: Problem, target: Target) -> Lowered:
-    lowered = Lowered(problem, target)
+    lowered = WithPrologue(problem, target, _filled) if problem.prologue else Lowered(problem, target)
+    return _filled(lowered)
+
+
+def _filled(lowered: Lowered) -> Lowered:
+    problem = lowered.problem
     if 0 not in problem.result.shape and (own := LOWERINGS[lowered.step.op].lower):
         own(lowered)
         for index in problem.outputs:
@@ -59,6 +65,11 @@ def unsupported(problem: Problem, target: Target) -> str | None:
     for desc in problem.operands:
         if not is_kernel_dtype(desc.dtype) and not desc.scalar:
             return f"there is no kernel for operands of dtype {desc.dtype}"
+    if problem.prologue:
+        if has_own_skeleton(problem) or any([desc.blocking for desc in problem.tensors]):
+            return "it has no prologues for attention, nor with blocked layouts"
+        if reason := unsupported(problem.producer, target):
+            return reason
     return _unsupported_arithmetic(signature(problem, target.hoists)) or LOWERINGS[problem.op].declines(problem)
 
 

@@ -18,7 +18,7 @@ from dispatch.impls.lowering.lowered import Lowered
 from dispatch.impls.numba import scheduling
 from dispatch.impls.numba.planning import arrange, attention, matrix, winograd
 from dispatch.impls.numba.planning.arrange import CPU, MOST_LANES, Arrangement
-from dispatch.impls.numba.planning.work import LaunchWork, joined, threaded_terms, work_of
+from dispatch.impls.numba.planning.work import LaunchWork, cold_terms, joined, threaded_terms, work_of
 
 _ATTENTION_PRODUCTS = {"attention products": 1 / MOST_LANES}
 
@@ -31,11 +31,14 @@ class Planned(Struct, frozen=True):
     #: Of the launches that run a program. A product's come before its own.
     arrangements: Sequence[Arrangement]
     work: Sequence[LaunchWork]
+    lowered: Lowered
 
 
 def _planned(own: Any, lowered: Lowered) -> Planned:
     arrangements = arrange.arrange_all(lowered.launches)
-    return Planned(own, arrangements, [joined([*map(work_of, group)]) for group in arrange.in_groups(arrangements)])
+    return Planned(
+        own, arrangements, [joined([*map(work_of, group)]) for group in arrange.in_groups(arrangements)], lowered
+    )
 
 
 def _divided(
@@ -48,7 +51,7 @@ def _divided(
             own = prepare(problem, *args)
             whole = memo[key] = _planned(own, own.lowered)
         tasks, work = divide(whole.own, threads)
-        divided = memo[key, threads] = Planned(tasks, whole.arrangements, [*whole.work, *work])
+        divided = memo[key, threads] = Planned(tasks, whole.arrangements, [*whole.work, *work], whole.lowered)
     return divided
 
 
@@ -72,8 +75,11 @@ class Threaded(BaseImplementation):
         self._serial, self._parallel = (f"numba:{self.priced_like}{kind}" for kind in ("serial", "parallel"))
 
     @abstractmethod
+    def planned(self, problem: Problem) -> Planned: ...
+
     def work(self, problem: Problem) -> Sequence[LaunchWork]:
         """The work of each launch."""
+        return self.planned(problem).work
 
     def priced_as(self, problem: Problem) -> str:
         """With nothing to share out, a parallel variant runs just as the serial one does."""
@@ -82,6 +88,14 @@ class Threaded(BaseImplementation):
 
     def terms(self, problem: Problem) -> Terms:
         return threaded_terms(self.work(problem), self.threads)
+
+    def terms_in_graph(self, problem: Problem, working_set: int) -> Terms:
+        """No Python runs for it, and the other steps' weights have pushed its own out of the caches."""
+        terms, planned = {**self.terms(problem), "calls": 0}, self.planned(problem)
+        threads = min(self.threads, max([work.tasks for work in planned.work], default=1))
+        for name, amount in cold_terms(planned.lowered.constant_bytes, working_set, threads).items():
+            terms[name] = max(terms.get(name, 0), amount)
+        return terms
 
     @abstractmethod
     def least_per_operation(self, op: str) -> Terms:
@@ -117,6 +131,7 @@ class Streaming(Threaded):
     """Each op as its lowering has it."""
 
     ops = frozenset(table.LOWERINGS)
+    takes_prologues = True
 
     def least_per_operation(self, op: str) -> Terms:
         """A fold loads two factors, multiplies and adds. An unrolled window has only a load and one instruction."""
@@ -124,7 +139,7 @@ class Streaming(Threaded):
             return _ATTENTION_PRODUCTS
         return {"vector operations": (4 if op in products.MATRIX_PRODUCTS else 2) / MOST_LANES}
 
-    def _planned(self, problem: Problem) -> Planned:
+    def planned(self, problem: Problem) -> Planned:
         if table.has_own_skeleton(problem):
             return _divided(problem, self.threads, attention.tasks_of, attention.with_features_in_lanes)
         if Streaming not in problem.memo:
@@ -132,11 +147,8 @@ class Streaming(Threaded):
             problem.memo[Streaming] = _planned(lowered, lowered)
         return problem.memo[Streaming]
 
-    def work(self, problem: Problem) -> Sequence[LaunchWork]:
-        return self._planned(problem).work
-
     def schedule(self, problem: Problem) -> Schedule:
-        planned = self._planned(problem)
+        planned = self.planned(problem)
         if table.has_own_skeleton(problem):
             return scheduling.attending(planned.own, planned.arrangements, self.threads)
         # A result that cannot stay in the cache would only push out what could, and be read before it is overwritten.
@@ -157,8 +169,8 @@ class Tiled(Threaded):
     def least_per_operation(self, op: str) -> Terms:
         return _ATTENTION_PRODUCTS if op == "attention" else {"vector products": 1 / MOST_LANES}
 
-    def work(self, problem: Problem) -> Sequence[LaunchWork]:
-        return self._tiling(problem).work
+    def planned(self, problem: Problem) -> Planned:
+        return self._tiling(problem)
 
     def _tiling(self, problem: Problem) -> Planned:
         if table.has_own_skeleton(problem):
@@ -187,10 +199,7 @@ class Winograd(Tiled):
     def least_per_operation(self, op: str) -> Terms:
         return {"vector products": (self.side + 2) ** 2 / (3 * self.side) ** 2 / MOST_LANES}
 
-    def work(self, problem: Problem) -> Sequence[LaunchWork]:
-        return self._patches(problem).work
-
-    def _patches(self, problem: Problem) -> Planned:
+    def planned(self, problem: Problem) -> Planned:
         return _divided(problem, self.threads, winograd.patches_of, winograd.convolution_of, self.side)
 
     def terms(self, problem: Problem) -> Terms:
@@ -198,7 +207,7 @@ class Winograd(Tiled):
 
     def schedule(self, problem: Problem) -> Schedule:
         # The fallback is rare, so it packs its weights each time, and a constant keeps only the transformed ones.
-        patches, direct = self._patches(problem), keeping_nothing(super().schedule(problem))
+        patches, direct = self.planned(problem), keeping_nothing(super().schedule(problem))
         parts = (
             scheduling.by_winograd(patches.own, patches.arrangements, self.threads),
             replace(direct, steps=[Guard(len(direct.steps)), *direct.steps]),

@@ -30,7 +30,7 @@ class StepTable(Table):
 
 
 class CpuLaunchTable(Table):
-    """The numbers of the buffers follow, and then the kernel's own table."""
+    """The numbers of the buffers follow, their offsets, and then the kernel's own table."""
 
     kernel: int
     tasks: int

@@ -46,7 +46,8 @@ class OnDevice(BaseImplementation):
         if reason := table.unsupported(problem, self.target):
             return reason
         if not facts.fp64:
-            if F64 in (*(desc.dtype for desc in descs), *(step.compute for step in problem.steps)):
+            steps = problem.steps + (problem.prologue.steps if problem.prologue else ())
+            if F64 in (*(desc.dtype for desc in descs), *(step.compute for step in steps)):
                 return f"{facts.name} has no float64"
             if need := table.LOWERINGS[problem.op].needs_fp64(problem):
                 return f"{facts.name} has no float64, which {need} needs"
@@ -99,6 +100,8 @@ class OnDevice(BaseImplementation):
 
 class Streaming(OnDevice):
     """Whole rows in groups of 256 ("direct") or of 1024 ("wide"), or rows in pieces that are then merged ("split")."""
+
+    takes_prologues = True
 
     def __init__(self, variant: str, facts: DeviceFacts, device: Device | None, group: int, splits: bool) -> None:
         super().__init__(variant, facts, device, Gpu(facts, min(group, facts.max_group), splits))

@@ -25,11 +25,25 @@ def _attend(q: Array, k: Array, v: Array, added: Array, scale: Any) -> Array:
     return result
 
 
+def _as_written(q: Array, k: Array, v: Array, mask: Array, scale: Any) -> Array:
+    scores = np.einsum("if,jf->ij", q, k) * scale
+    scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
+    weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
+    return product(weights, v) / weights.sum(-1, keepdims=True)
+
+
 def attention(
-    q: Array, k: Array, v: Array, causal: bool, mask: Any = None, scale: Any = None, length: Any = None
+    q: Array,
+    k: Array,
+    v: Array,
+    causal: bool,
+    as_written: bool,
+    mask: Any = None,
+    scale: Any = None,
+    length: Any = None,
 ) -> Array:
     if q.ndim == 2:
-        return attention(q[None], k[None], v[None], causal, mask, scale, length)[0]
+        return attention(q[None], k[None], v[None], causal, as_written, mask, scale, length)[0]
     batch = np.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
     q, k, v = (np.broadcast_to(x, (*batch, *x.shape[-3:])) for x in (q, k, v))
     (heads, queries, features), keys = q.shape[-3:], k.shape[-2]
@@ -45,7 +59,8 @@ def attention(
             if causal:
                 added = np.where(np.tri(len(own), valid, first + valid - queries, bool), added, -np.inf)
             factor = features**-0.5 if scale is None else scale
-            result[rows] = _attend(q[rows], k[shared][:valid], v[shared][:valid], added, factor)
+            attend, given = (_as_written, own) if as_written else (_attend, added)
+            result[rows] = attend(q[rows], k[shared][:valid], v[shared][:valid], given, factor)
     return result
 
 

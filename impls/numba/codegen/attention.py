@@ -12,6 +12,7 @@ from dispatch.core.table import WORD_BYTES
 from dispatch.impls.ir import approximations
 from dispatch.impls.ir.expr import Expr, apply, cast, const, mad
 from dispatch.impls.ir.program import COMBINE, identity
+from dispatch.impls.lowering.attention import masking
 from dispatch.impls.numba.codegen.hooks import WORD, entry, lesser, quotient, reader
 from dispatch.impls.numba.codegen.linker import Linker, body
 from dispatch.impls.numba.codegen.memory import Access, advanced, first_lanes, read, write
@@ -84,7 +85,7 @@ class Flash:
         self.lanes, self.size = kernel.registers.lanes, self.dtype.itemsize
         self.kind = ir.VectorType(element_type(self.dtype), self.lanes)
         self.operands = {name: own for name, own in zip(OPERANDS, kernel.operands, strict=True) if own}
-        self.hides = kernel.causal or "mask" in self.operands
+        self.hides = kernel.causal or ("mask" in self.operands and not kernel.as_written)
         #: Of the totals and the weighted sums.
         self.sum_dtype = F64 if kernel.is_long else self.dtype
         self.sum_kind = ir.VectorType(element_type(self.sum_dtype), self.lanes)
@@ -155,6 +156,9 @@ class Flash:
         # It has been checked, but another thread could have changed it since.
         length = builder.extract_element(self._number(builder, "length", address, I64), LANE(0))
         return builder.select(builder.icmp_unsigned("<", length, keys), length, keys)
+
+    def masked(self, builder: ir.IRBuilder, scores: ir.Value, added: ir.Value) -> ir.Value:
+        return self.of(builder, masking(self.operands["mask"].dtype, self.kernel.as_written), scores, added)
 
     def scaled(self, builder: ir.IRBuilder, queries: ir.Value) -> ir.Value:
         return builder.fmul(queries, self.get(builder, "scale", kind=self.kind))

@@ -110,7 +110,7 @@ class FewQueries(Flash):
                 if "mask" in self.operands:
                     place, left = builder.add(key, start), builder.sub(count, start)
                     added = self.load(builder, "mask", self.get(builder, "mask", row), place, left, attention.addend)
-                    value = self.of(builder, attention.masked, value, added)
+                    value = self.masked(builder, value, added)
                 is_seen = first_lanes(builder, builder.sub(seen, start), self.lanes)
                 value = builder.select(is_seen, value, self.filled(builder, -math.inf))
                 write(builder, self._score_at(builder, scores, start, row), value)

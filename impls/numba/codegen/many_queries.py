@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from llvmlite import ir
 
@@ -94,7 +95,7 @@ class ManyQueries(Flash):
                 write(builder, advanced(builder, self.area(builder, "added"), start, self.size), added)
         else:
             self._transpose_in(builder, "added", count, load)
-        return any_lane(builder, builder.load(shown))
+        return any_lane(builder, builder.load(shown)) if self.hides else WORD(1)
 
     def _readable(self, builder: ir.IRBuilder, name: str, first: ir.Value, count: ir.Value) -> Sequence[ir.Value]:
         """The address and the stride of some keys or values, contiguous and in the accumulator's type."""
@@ -162,11 +163,9 @@ class ManyQueries(Flash):
                 value = read(builder, address, self.kind)
                 if self.kernel.shares_mask:
                     shared = read(builder, advanced(builder, added, own, self.size), self.kind.element)
-                    value = self.of(builder, attention.masked, value, splat(builder, shared, self.lanes))
+                    value = self.masked(builder, value, splat(builder, shared, self.lanes))
                 elif "mask" in self.operands:
-                    value = self.of(
-                        builder, attention.masked, value, read(builder, self._at(builder, added, own, part), self.kind)
-                    )
+                    value = self.masked(builder, value, read(builder, self._at(builder, added, own, part), self.kind))
                 if causal:
                     early = builder.sub(
                         builder.add(key, own), builder.add(self.get(builder, "diagonal"), WORD(part * self.lanes))
@@ -255,7 +254,9 @@ class ManyQueries(Flash):
                     line = self._sums_at(builder, builder.add(start, WORD(n)), 0)
                     address = advanced(builder, line, first, self.sum_dtype.itemsize)
                     self.note_finite(builder, sums := self.narrowed(builder, read(builder, address, self.sum_kind)))
-                    square.append(self.of(builder, attention.mean, sums, total))
+                    square.append(
+                        self.of(builder, partial(attention.mean, as_written=self.kernel.as_written), sums, total)
+                    )
                 corner = advanced(
                     builder, advanced(builder, self.area(builder, "block"), first, pitch), start, self.size
                 )

@@ -64,9 +64,10 @@ def run(owner: int, buffers: int) -> int:
             launch = cpu_launch(rest)
             if launch.releases_gil and not thread_state:
                 thread_state = release_gil()
+            offsets = rest + CPU_BYTES + WORD_BYTES * launch.buffers
             for number in range(launch.buffers):
-                poke(own, number, entry(addresses, entry(rest + CPU_BYTES, number)))
-            numbers = rest + CPU_BYTES + WORD_BYTES * launch.buffers
+                poke(own, number, entry(addresses, entry(rest + CPU_BYTES, number)) + entry(offsets, number))
+            numbers = offsets + WORD_BYTES * launch.buffers
             share_out(table.pool, launch, numbers, own, scratch + table.scratch_bytes, table.workspace_bytes)
         elif step.kind == DEVICE_LAUNCH:
             if thread_state:

@@ -54,6 +54,7 @@ class Kernel(Struct, frozen=True):
     #: For each of `OPERANDS`, if it is given.
     operands: tuple[Operand | None, ...]
     causal: bool
+    as_written: bool
     #: With queries in the lanes, the tile. Else the queries of a task, and the vectors of values in registers.
     registers: Registers
     #: The features of the values beyond whole tiles, or beyond whole vectors.
@@ -101,9 +102,8 @@ def _kernel(lowered: Lowered, space: Attention, wide: bool, registers: Registers
     operands = tuple([operand(name) if name in given else None for name in OPERANDS])
     shares_mask = wide and "mask" in given and not space.views["mask"].strides[QUERY]
     is_long = keys > attention.MOST_BLOCKS * STEP
-    return Kernel(
-        wide, lowered.step.accumulator, operands, lowered.attrs["causal"], registers, rest, shares_mask, is_long
-    )
+    causal, as_written = lowered.attrs["causal"], lowered.attrs["as_written"]
+    return Kernel(wide, lowered.step.accumulator, operands, causal, as_written, registers, rest, shares_mask, is_long)
 
 
 def with_queries_in_lanes(problem: Problem) -> Plan:

@@ -71,6 +71,16 @@ def amounts_of(arranged: Arrangement) -> dict[str, float]:
     return amounts
 
 
+def cold_terms(nbytes: int, working_set: int, threads: int) -> dict[str, float]:
+    """For reading so many bytes, which are read again only after `working_set` others."""
+    facts, terms = host.facts(), {}
+    if nbytes and working_set > threads * facts.l2_bytes / 2:
+        terms["bytes beyond L2"] = nbytes / threads
+    if nbytes and working_set > facts.l3_bytes / 2:
+        terms["bytes beyond L3"], terms["bytes beyond L3, all threads"] = nbytes / threads, nbytes
+    return terms
+
+
 def threaded_terms(launches: Sequence[LaunchWork], threads: int) -> dict[str, float]:
     """What the busiest thread does, and what they all share."""
     facts = host.facts()

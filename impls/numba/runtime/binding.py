@@ -96,7 +96,10 @@ def bind(steps: Sequence[Action], schedule: Schedule, device: Device | None = No
         skips = 0
         if type(step) is CpuLaunch:
             head = CpuLaunchTable(step.kernel, step.tasks, step.threads, step.releases_gil, len(step.buffers))
-            kind, own = CPU_LAUNCH, [*words(head), *step.buffers, *step.table]
+            kind, own = (
+                CPU_LAUNCH,
+                [*words(head), *step.buffers, *(step.offsets or [0] * len(step.buffers)), *step.table],
+            )
             most_threads, workspace = max(most_threads, step.threads), max(workspace, step.workspace_bytes)
         elif type(step) is DeviceLaunch:
             assert device is not None

@@ -336,20 +336,22 @@ class Writer:
         program = self.program
         assert isinstance(program, FlashProgram)
         names, dtype, head = program.names, program.accumulator, self.block("head")
+        as_written = program.step.attr("as_written")
         operands = zip("QKV", flash.widths, strict=True)
         functions = [self._operand(name, names.index(name.lower()), width, dtype) for name, width in operands]
         if "mask" in names:
             n, block = names.index("mask"), self.block("")
             kind = program.slots[n].dtype
             added = block.of(lambda mask: attention.addend(mask, dtype), kind, "raw")
-            value = block.of(attention.masked, dtype, "score", added)
+            value = block.of(attention.masking(kind, as_written), dtype, "score", added)
             functions += [f"INLINE T masked(T score, {c_type(kind)} raw) {{\n{block}\nreturn {value};\n}}"]
             functions += [f"#define MASK_SLOT {n}\n#define MASKED(score, offset) masked(score, p{n}[offset])"]
         else:
             functions += ["#define MASK_SLOT 0\n#define MASKED(score, offset) (score)"]
         sizes = ("down", "across", "own_rows", "own_keys", "chunk", "run", "slices", "causal")
         macros = {name.upper(): getattr(flash, name) for name in sizes}
-        return self.header(**macros, HIDES=flash.causal or "mask" in names, LONG=flash.is_long) + fill(
+        hides = flash.causal or ("mask" in names and not as_written)
+        return self.header(**macros, HIDES=hides, LONG=flash.is_long) + fill(
             "attention",
             **self.frame(),
             **self.store_pass("item"),

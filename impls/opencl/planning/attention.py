@@ -50,7 +50,7 @@ def _program(signature: Signature, in_pieces: bool, checks: bool) -> FlashProgra
             program.store(name, value)
     else:
         program.lead_with_result()
-        program.finish(attention.mean(sums["weighted"], sums["total"]))
+        program.finish(attention.mean(sums["weighted"], sums["total"], program.step.attr("as_written")))
     for name in ("q", "k", "v", "mask")[: 3 + ("mask" in given)]:
         program.slot(name, given[name], "gather")
     if "scale" in given:

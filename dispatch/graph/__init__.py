@@ -1,0 +1,1 @@
+"""Whole functions: trace, rewrite, fuse, assign, plan the memory, and replay."""

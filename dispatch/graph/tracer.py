@@ -1,0 +1,148 @@
+"""Recording the calls of a function as the nodes of a graph."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from msgspec import Struct
+from numpy import ndarray
+
+from dispatch.core import tracing
+from dispatch.core.desc import HOST, TensorDesc
+from dispatch.core.op import FUNCTIONS, OPS
+from dispatch.core.problem import Problem
+from dispatch.eager import overlap
+from dispatch.eager.primitive import Descriptor
+from dispatch.eager.values import ComparedBeyondRange, scalar_converter, storage, within_range
+from dispatch.graph.nodes import CAPTURED, CONSTANT, TEMPORARY, Buffer, Node, Origin, Ref
+from dispatch.graph.traced import Cell, Traced, refuse
+from dispatch.selection import forcing
+from dispatch.tensor.operands import coerce, desc_of
+
+#: Planning takes some seconds for so many.
+MOST_NODES = 100_000
+
+
+class _Call(Struct):
+    """What is the same for all calls with one key."""
+
+    problem: Problem
+    origin: Origin
+    names: tuple[str, ...]
+    converters: list[tuple[int, Callable[[Any], ndarray]]]
+
+
+class Tracer:
+    def __init__(self, place: str | None = None) -> None:
+        self.nodes: list[Node] = []
+        #: The `device=` of the innermost compiled function that has one.
+        self.place = place
+        #: By the identity of the array or tensor, which `originals` keeps alive.
+        self.captured: dict[int, Buffer] = {}
+        self.originals: dict[Buffer, Any] = {}
+        self._calls: dict[Hashable, _Call] = {}
+        self._numbers: dict[tuple[TensorDesc, bytes], Ref] = {}
+        self._origins: dict[Origin, Origin] = {}
+
+    @contextmanager
+    def recording(self, scope: forcing.Scope) -> Iterator[None]:
+        token = tracing.recorder.set(self)
+        try:
+            with forcing.within((*scope[:2], True)):
+                yield
+        finally:
+            tracing.recorder.reset(token)
+
+    def traced(self, ref: Ref) -> Traced:
+        return Traced(ref.desc, Cell(ref.buffer, self), ref.offset)
+
+    def empty(self, desc: TensorDesc) -> Traced:
+        (buffer := Buffer(desc)).place = desc.device
+        return self.traced(buffer.whole)
+
+    def placed(self, x: Any, device: str) -> Any:
+        desc = desc_of(x := coerce(x, "to_device: x"), "to_device: x")
+        if desc.device == device:
+            return x
+        if desc.scalar:
+            return FUNCTIONS["full"]((), x, device=device)
+        return FUNCTIONS["astype"](x, desc.dtype, out=self.empty(desc.like(desc.shape, desc.dtype, device)))
+
+    def ref_of(self, value: Any) -> Ref:
+        if type(value) is Traced:
+            if value.data.tracer is not self:
+                refuse("this takes a traced tensor from another call of a compiled function", "Return it from that one")
+            return value.ref
+        if (buffer := self.captured.get(id(value))) is None:
+            desc = desc_of(value, "a captured array")
+            buffer = self.captured[id(value)] = Buffer(desc, CONSTANT if desc.constant else CAPTURED, storage(value))
+            self.originals[buffer] = value
+        return buffer.whole
+
+    def _number(self, desc: TensorDesc, array: ndarray) -> Ref:
+        if (ref := self._numbers.get(key := (desc, array.tobytes()))) is None:
+            ref = self._numbers[key] = Buffer(desc, CONSTANT, array).whole
+        return ref
+
+    def _call(self, descriptor: Descriptor, problem: Problem) -> _Call:
+        origin = Origin(descriptor.policy, (problem.precision, *forcing.current_scope()[1:]), self.place)
+        converters = [(n, scalar_converter(problem, n)) for n, desc in enumerate(problem.operands) if desc.scalar]
+        names = tuple([step.op for step in problem.steps])
+        return _Call(problem, self._origins.setdefault(origin, origin), names, converters)
+
+    def _written(self, target: Any, where: str, in_part: bool = False) -> Ref:
+        ref = self.ref_of(target)
+        buffer = ref.buffer
+        if buffer.kind == TEMPORARY and ref.covers and not in_part:
+            # All views see the new values, and the nodes so far keep the old.
+            target.data.buffer = Buffer(buffer.desc)
+            target.data.buffer.place = buffer.place
+            return target.ref
+        overlap.check_writable(where, buffer.value)
+        buffer.is_mutable = True
+        return ref
+
+    def record(self, key: Hashable, describe: Callable[[], Descriptor], values: list[Any], out: Any) -> Any:
+        if len(self.nodes) == MOST_NODES:
+            raise ValueError(f"the function makes over {MOST_NODES:,} calls, which is the limit for a compiled one")
+        key = key, self.place
+        try:
+            call = self._calls[key]
+        except KeyError:
+            call = self._calls[key] = self._call(descriptor := describe(), descriptor.problem)
+        except TypeError:  # A valid argument with no hash.
+            call = self._call(descriptor := describe(), descriptor.problem)
+        return self._record(call, describe, values, out)
+
+    def _record(self, call: _Call, describe: Callable[[], Descriptor], values: list[Any], out: Any) -> Any:
+        problem, numbers = call.problem, {}
+        for index, convert in call.converters:
+            try:
+                numbers[index] = self._number(problem.operands[index], convert(values[index]))
+            except ComparedBeyondRange:
+                return self._record(self._call(describe(), within_range(problem, index, values)), describe, values, out)
+        written = problem.outputs[:-1]
+        refs: list[Any] = [numbers.get(n) or (n in written or self.ref_of(value)) for n, value in enumerate(values)]
+        if is_in_place := out is None and OPS[problem.op].updates:
+            out = values[0]
+        targets = out if type(out) is tuple else [out] * (1 + problem.further)
+        targets = [
+            self.traced(Buffer(desc).whole) if target is None else target
+            for target, desc in zip(targets, problem.results, strict=True)
+        ]
+        if written:
+            refs += targets[1:]
+            for index in written:
+                target = values[index] if index < len(values) else refs[index]
+                refs[index] = self._written(target, f"{problem.op}: {problem.name_of(index)[1]}")
+        result = targets[0].ref if out is None else self._written(targets[0], f"{problem.op}: out", is_in_place)
+        if out is None and not any([ref.desc.device != HOST for ref in refs]) and result.desc.device != HOST:
+            result.buffer.place = result.desc.device
+        node = Node(
+            problem.steps, refs, result, call.origin, call.names, problem.asked_dtype, problem.further, problem.updates
+        )
+        self.add(node)
+        return tuple(targets) if problem.further else targets[0]
+
+    def add(self, node: Node) -> None:
+        self.nodes.append(node)
