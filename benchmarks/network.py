@@ -67,7 +67,7 @@ def runners(name: str, weights: dict[str, np.ndarray], x: np.ndarray, gpu: bool)
     """One for each way to run the contender, of which the fastest counts."""
     if name == worker.OURS:
         device = "opencl" if gpu else "cpu"
-        network, images = resnet18.ResNet18(weights, device), dp.to_device(dp.reorder(x, "nhwc"), device)
+        network, images = resnet18.resnet18(weights, device), dp.to_device(dp.reorder(x, "nhwc"), device)
         return [lambda: network(images)]
     from benchmarks.peer_torch import torch
 

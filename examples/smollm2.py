@@ -1,7 +1,7 @@
 """Generate text with SmolLM2-135M-Instruct: python examples/smollm2.py "What is a tensor?" [--device gpu]
 
 It downloads the published weights (Apache 2.0) from Hugging Face, and needs the extra `examples`. Decoding is greedy.
-The position is a run-time value, so every token after the first is made by the same few problems. On a device, only the
+The position is a run-time value, so every token after the first is made by one plan. On a device, only the
 chosen token is read back.
 """
 
@@ -28,64 +28,51 @@ class Llama:
 
     def __init__(self, config, weights, device="cpu"):
         self.config, self.device = config, device
+        self.weights = {name: dp.constant(value.astype(np.float32)) for name, value in weights.items()}
         self.heads, self.shared = config["num_attention_heads"], config["num_key_value_heads"]
-        self.features = config["hidden_size"] // self.heads
+        self.features, self.layers = config["hidden_size"] // self.heads, config["num_hidden_layers"]
+        self.next_token = dp.compile(self._next_token, device=device)
 
-        def placed(*names):
-            """Products that share their input are done as one."""
-            joined = np.concatenate([weights[f"{name}.weight"] for name in names], dtype=np.float32)
-            return dp.constant(joined) if device == "cpu" else dp.to_device(joined, device)
+    def _next_token(self, tokens, positions, caches, rotations):
+        """The likeliest after `tokens`. A layer's cache has the heads of its keys, and then those of its values."""
+        heads, shared, eps = self.heads, self.shared, self.config["rms_norm_eps"]
+        embeddings, (cos, sin) = self.weights["model.embed_tokens.weight"], dp.take(rotations, positions, axis=1)
+        x = dp.take(embeddings, tokens).reshape(tokens.size, -1)
+        for number, cache in enumerate(caches):
 
-        self.embeddings, self.last_norm = placed("model.embed_tokens"), placed("model.norm")
-        self.layers = [
-            {
-                "norm": placed(f"{layer}.input_layernorm"),
-                "qkv": placed(*(f"{layer}.self_attn.{name}_proj" for name in "qkv")),
-                "out": placed(f"{layer}.self_attn.o_proj"),
-                "second norm": placed(f"{layer}.post_attention_layernorm"),
-                "gate and up": placed(f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"),
-                "down": placed(f"{layer}.mlp.down_proj"),
-            }
-            for layer in (f"model.layers.{n}" for n in range(config["num_hidden_layers"]))
-        ]
+            def weight(name, number=number):
+                return self.weights[f"model.layers.{number}.{name}.weight"]
 
-    def logits(self, tokens, start, caches, rotations):
-        """Those of the token after `tokens`, whose first has the position `start`."""
-        count, eps, heads, shared = len(tokens), self.config["rms_norm_eps"], self.heads, self.shared
-        # One index goes to a kernel as a number, with nothing to upload.
-        ids, positions = (tokens[0], start) if count == 1 else (np.array(tokens), np.arange(start, start + count))
-        cos, sin = (dp.take(table, positions) for table in rotations)
-        x = dp.take(self.embeddings, ids).reshape(count, -1)
-        for layer, (keys, values) in zip(self.layers, caches, strict=True):
-            qkv = dp.linear(dp.rms_norm(x, layer["norm"], eps=eps), layer["qkv"])
-            # Heads first, as a view.
-            qkv = qkv.reshape(count, -1, self.features).transpose(1, 0, 2)
-            qk = dp.rope(qkv[: heads + shared], cos, sin)
-            dp.index_copy(keys, 1, positions, qk[heads:])
-            dp.index_copy(values, 1, positions, qkv[heads + shared :])
-            mixed = dp.attention(qk[:heads], keys, values, causal=True, length=start + count)
-            x = dp.linear(dp.reshape(mixed.transpose(1, 0, 2), (count, -1)), layer["out"], post=("add", x))
-            gate, up = dp.split(dp.linear(dp.rms_norm(x, layer["second norm"], eps=eps), layer["gate and up"]), 2, 1)
-            x = dp.linear(dp.silu(gate, post=("multiply", up)), layer["down"], post=("add", x))
-        return dp.linear(dp.rms_norm(x[-1:], self.last_norm, eps=eps), self.embeddings)
+            h = dp.rms_norm(x, weight("input_layernorm"), eps=eps)
+            qkv = dp.linear(h, dp.concatenate([weight(f"self_attn.{name}_proj") for name in "qkv"]))
+            qkv = qkv.reshape(tokens.size, -1, self.features).transpose(1, 0, 2)
+            dp.rope(qkv[:-shared], cos, sin, out=qkv[:-shared])
+            dp.index_copy(cache, 1, positions, qkv[heads:])
+            h = dp.attention(qkv[:heads], cache[:shared], cache[shared:], causal=True, length=positions.max() + 1)
+            x = x + dp.linear(h.transpose(1, 0, 2).reshape(x.shape), weight("self_attn.o_proj"))
+            h = dp.rms_norm(x, weight("post_attention_layernorm"), eps=eps)
+            h = dp.silu(dp.linear(h, weight("mlp.gate_proj"))) * dp.linear(h, weight("mlp.up_proj"))
+            x = x + dp.linear(h, weight("mlp.down_proj"))
+        return dp.linear(dp.rms_norm(x[-1], self.weights["model.norm.weight"], eps=eps), embeddings).argmax()
 
     def generate(self, prompt, most):
         """Gives up to `most` tokens after those of the prompt, one by one."""
         room, device = len(prompt) + most, self.device
         if room > (limit := self.config["max_position_embeddings"]):
             raise ValueError(f"the prompt and the answer would have {room} tokens; the model's limit is {limit}")
-        caches = [[dp.empty((self.shared, room, self.features), device=device) for _ in "kv"] for _ in self.layers]
-        angles = np.outer(
-            np.arange(room), self.config["rope_theta"] ** -(np.arange(0, self.features, 2) / self.features)
-        )
-        rotations = [dp.to_device(function(angles).astype(np.float32), device) for function in (np.cos, np.sin)]
-        tokens, start = prompt, 0
-        for _ in range(most):
-            token = dp.argmax(self.logits(tokens, start, caches, rotations)).item()
+        # In steps of 256, so that few plans serve all lengths.
+        room += -room % 256
+        caches = [dp.empty((2 * self.shared, room, self.features), device=device) for _ in range(self.layers)]
+        angles = np.outer(np.arange(room), self.config["rope_theta"] ** -np.linspace(0, 1, self.features // 2, False))
+        rotations = dp.to_device(np.array([np.cos(angles), np.sin(angles)], np.float32), device)
+        tokens, positions = np.array(prompt), np.arange(len(prompt))
+        for position in range(len(prompt), len(prompt) + most):
+            token = self.next_token(tokens, positions, caches, rotations).item()
             if token == self.config["eos_token_id"]:
                 return
             yield token
-            tokens, start = [token], start + len(tokens)
+            # A single index goes to a kernel as a number, with nothing to upload.
+            tokens, positions = np.array(token), np.array(position)
 
 
 def load(device, folder=None):

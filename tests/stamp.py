@@ -34,9 +34,8 @@ def _work_of(problem: Problem) -> Iterator[Work]:
     for impl in (*registry.on_host(16), *registry.on_device(_GPU, None)):
         route = adapter.find_route(impl, problem, "gpu" if impl.device_facts else HOST)
         if problem.op in impl.ops and not isinstance(route, str) and impl.unsupported(route.problem) is None:
-            yield Work(
-                impl.device_facts or _CPU, impl.priced_as(route.problem), impl.revision, impl.terms(route.problem)
-            )
+            for group in impl.split_terms(route.problem, impl.terms(route.problem)):
+                yield Work(impl.device_facts or _CPU, *group)
     here, there = problem.result, problem.result._replace(device="gpu")
     yield from (Work(_GPU, TRANSFER, 1, transfers.terms(*ends, _GPU, True)) for ends in ((here, there), (there, here)))
 

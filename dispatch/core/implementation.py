@@ -88,6 +88,10 @@ class BaseImplementation(ABC):
         """Those of a step of a compiled function, which reads so many bytes of weights in all."""
         return self.terms(problem)
 
+    def split_terms(self, problem: Problem, terms: Terms) -> Sequence[tuple[str, int, Terms]]:
+        """The terms in groups, each with the name and the revision of the coefficients that price it."""
+        return [(self.priced_as(problem), self.revision, terms)]
+
     def floors(self, op: str) -> Sequence[Floor]:
         """A floor for each name that `priced_as` can give. One whose floor is above the best price is never planned."""
         return ()

@@ -32,6 +32,8 @@ class Op:
     roles: Mapping[str, Role] = field(default_factory=dict)
     #: The operands of which an element of the result needs no other than its own once it is stored.
     in_place: tuple[str, ...] = ()
+    #: The flags that, where they are set, rule that out.
+    not_in_place: tuple[str, ...] = ()
     #: The values that operands may hold, for those that have limits.
     ranges: Callable[[Step, Sequence[TensorDesc]], Mapping[str, Range]] | None = None
     #: The multiplications or comparisons in a problem with these operands and result, if they outnumber its elements.
@@ -57,6 +59,10 @@ class Op:
 
     def role(self, name: str) -> Role:
         return OUTPUT if name == STORE or name in self.further_results else self.roles.get(name, DATA)
+
+    def may_overwrite(self, step: Step, name: str) -> bool:
+        """Whether the step's result may be the very memory of that operand."""
+        return name in self.in_place and not any(map(step.attr, self.not_in_place))
 
     @property
     def takes_list(self) -> bool:

@@ -92,7 +92,7 @@ def _unusual(op: Op, operands: Sequence[Any], value: Any, key: list[Any]) -> Any
     """Add an operand of another type to the key, and give it as an array, a tensor or a number."""
     if type(value) is Bfloat16Array:
         value = value.view(ndarray)
-    else:
+    elif not isinstance(value, Stored):
         place = [other is value for other in operands].index(True)
         value = coerce(value, f"{op.name}: {op.operand_names(len(operands))[place]}")
     key += (value.shape, value.strides, value.dtype) if type(value) is ndarray else (_token(value),)

@@ -51,7 +51,7 @@ def detector(problem: Problem, in_place: bool) -> Callable[[list[Any]], bool]:
     for step in problem.steps:
         for name, index in step.args:
             if index >= 0 and index not in outputs and not descs[index].scalar and not descs[index].constant:
-                safe = in_place and (step is not problem.steps[0] or name in OPS[step.op].in_place)
+                safe = in_place and (step is not problem.steps[0] or OPS[step.op].may_overwrite(step, name))
                 near = [output for output in outputs if descs[output].device == descs[index].device]
                 tests += [(index, output, _comparer(descs[index], descs[output], safe)) for output in near]
     written = [(index, f"{problem.op}: {name}") for index, name in names.items()]

@@ -12,7 +12,7 @@ from dispatch.core.step import PREVIOUS, STORE
 from dispatch.tensor.operands import checked_target
 
 #: The most that a caller may write, and the most steps that a compiled function fuses into one problem.
-MAX_POST_OPS, MAX_STEPS = 32, 100
+MAX_POST_OPS, MAX_STEPS = 32, 128
 
 
 class Fused(list[Any]):

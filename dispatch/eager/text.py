@@ -26,7 +26,7 @@ MAX_TEXT = 1 << 18
 _INTEGERS = re.compile(r"(-?[0-9]{1,19},)*(-?[0-9]{1,19})?|,")
 _FLOAT = re.compile(r"-?([0-9]{1,40}\.?[0-9]{0,40}|\.[0-9]{1,40})(e[-+]?[0-9]{1,3})?|-?inf")
 _PAIR = re.compile(r"[0-9]{1,19}\+[0-9]{1,19}")
-_EARLIER = re.compile(r"result(-[1-9][0-9]?)")
+_EARLIER = re.compile(r"result(-[1-9][0-9]{0,2})")
 _INTO = re.compile(r"\sinto=(\S*)")
 #: A scalar's value is no part of a problem. These stand in where the text gives only its kind.
 _WORDS = {"true": True, "false": False, "bool": True, "int": 2, "float": 0.5, "result": RESULT}

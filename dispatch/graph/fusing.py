@@ -214,7 +214,8 @@ class _Fuser:
             return
         if any([own.viewed is not None for own in node.steps]):
             return
-        for name, index in sorted(step.args, key=lambda arg: -node.operands[arg[1]].desc.size):
+        made = [(name, index) for name, index in step.args if node.operands[index].buffer in self.region_of]
+        for name, index in sorted(made, key=lambda arg: -node.operands[arg[1]].desc.size):
             ref = node.operands[index]
             other = self.open_region(ref, node) if OPS[step.op].role(name) is DATA and "[" not in name else None
             if not (other and ref.covers and ref.desc.shape and self.is_only_for(other, ref)):

@@ -11,6 +11,8 @@ from dispatch.core.step import PREVIOUS, STORE, Step
 from dispatch.graph.nodes import Buffer, Node, Ref
 from dispatch.selection.adapter import copy_step
 
+_ACTIVATIONS = ("relu", "gelu", "silu", "sigmoid", "tanh")
+
 
 def has_channels(node: Node) -> bool:
     """Whether some operand runs along an axis that an attribute names."""
@@ -38,6 +40,13 @@ def _needs_rounding(step: Step, result: TensorDesc) -> bool:
     """A fused value is rounded as it would have been on its way through memory, so fusing changes no answer."""
     is_wider = dtypes.is_float(step.dtype) and step.accumulator != step.dtype and not OPS[step.op].rounds
     return is_wider or result.dtype != step.dtype
+
+
+def _is_gate(node: Node, last: Node) -> bool:
+    """An activation cannot overflow, and a last product does not magnify its error, so it need not be rounded."""
+    step = node.steps[-1]
+    is_alike = step.dtype == step.compute == node.result.desc.dtype == last.result.desc.dtype
+    return step.op in _ACTIVATIONS and is_alike and [own.op for own in last.steps] == ["multiply"]
 
 
 class _Joiner:
@@ -104,7 +113,9 @@ def joined(nodes: Sequence[Node]) -> Node:
     asked = None if joiner.steps else first.asked_dtype
     for node in nodes:
         joiner.add(node)
-        if node is not last:
+        if node is nodes[-2] and _is_gate(node, last) and node.result.buffer not in stored:
+            joiner.values[node.result.buffer] = len(joiner.steps) - 1
+        elif node is not last:
             joiner.keep(node.result, node.result.buffer in stored)
     names = tuple([name for node in nodes for name in node.names])
     return Node(tuple(joiner.steps), joiner.operands, last.result, first.origin, names, asked)

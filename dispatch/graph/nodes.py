@@ -5,6 +5,7 @@ and a node that writes one keeps its place among the nodes that read it.
 """
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,11 @@ ARGUMENT, CAPTURED, CONSTANT, TEMPORARY = "argument", "captured", "constant", "t
 
 #: Forcing one of these families leaves a graph free to change, as each has kernels for all ops and post-ops.
 _COMPILED = frozenset(backend.name for backend in BACKENDS[1:])
+
+
+@lru_cache(maxsize=1024)
+def _is_dense(desc: TensorDesc) -> bool:
+    return desc.dense
 
 
 class Buffer:
@@ -66,7 +72,7 @@ class Ref(Struct, frozen=True):
     @property
     def covers(self) -> bool:
         """Whether it has each element of its buffer once."""
-        return self.desc is self.buffer.desc or (self.desc.size == self.buffer.desc.size and self.desc.dense)
+        return self.desc is self.buffer.desc or (self.desc.size == self.buffer.desc.size and _is_dense(self.desc))
 
     def is_same(self, other: "Ref") -> bool:
         """Whether both have the same elements at the same positions."""
@@ -86,7 +92,7 @@ class Ref(Struct, frozen=True):
         desc = self.desc
         if desc is old or (not self.offset and desc[:3] == old[:3]):
             return new
-        if old.blocking or new.desc.blocking or not old.dense:
+        if old.blocking or new.desc.blocking or not _is_dense(old):
             is_alike = (old.strides, old.blocking) == (new.desc.strides, new.desc.blocking)
             found = (desc.strides, self.offset) if is_alike else None
         else:

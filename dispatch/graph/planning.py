@@ -25,6 +25,17 @@ def _units(graph: Graph) -> list[Unit]:
     return [Unit([[with_homes(node, homes) for node in way] for way in region.ways()]) for region in regions]
 
 
+def _working_set(graph: Graph) -> int:
+    """The bytes of the weights and arguments that a call reads. An op that moves elements reads what it gives."""
+    read: dict[Buffer, int] = {}
+    for node in graph.nodes:
+        most = node.result.desc.nbytes if node.steps[0].family == "movement" else sys.maxsize
+        for ref in node.operands:
+            if ref.buffer.kind != TEMPORARY:
+                read[ref.buffer] = max(read.get(ref.buffer, 0), min(ref.buffer.desc.nbytes, most))
+    return sum(read.values())
+
+
 def _is_trusted(device: Device) -> bool:
     """Whether work on host tensors may go there unasked."""
     return not device.flushes_subnormals and store.pricer().objection(device.facts) is None
@@ -44,8 +55,7 @@ class Planner:
         places = {buffer.desc.device for buffer in buffers} | {node.origin.place or HOST for node in graph.nodes}
         if len(places := (places | {*self.wanted.values()}) - {HOST}) > 1:
             raise ValueError(f"a compiled function works on one device, and this uses {' and '.join(sorted(places))}")
-        weights = sum([buffer.desc.nbytes for buffer in buffers if buffer.kind != TEMPORARY])
-        self.prices = Prices(weights, devices.find(places.pop()) if places else None)
+        self.prices = Prices(_working_set(graph), devices.find(places.pop()) if places else None)
 
     def _offer_places(self, may_move: bool) -> None:
         """A unit's first place is that of an eager call. Work that follows from a device's tensors stays there."""

@@ -71,7 +71,11 @@ def _clashes(node: Node, output: Ref, in_place: bool) -> bool:
     for place, step in enumerate(node.steps):
         for name, index in step.args:
             if index >= 0 and index not in step.writes and not (node.updates and not index):
-                is_safe = in_place and (place or name in OPS[step.op].in_place) and output.is_same(node.operands[index])
+                is_safe = (
+                    in_place
+                    and (place or OPS[step.op].may_overwrite(step, name))
+                    and output.is_same(node.operands[index])
+                )
                 if not is_safe and _overlap(node.operands[index], output):
                     return True
     return False

@@ -210,7 +210,8 @@ class Replay:
         return actions
 
     def _executable(self, actions: Sequence[Action]) -> Run:
-        return executable(Schedule(self.descs, len(self.descs), actions, (), self._host_scratch, self._device_scratch))
+        device_scratch = self._device_scratch if DeviceLaunch in map(type, actions) else 0
+        return executable(Schedule(self.descs, len(self.descs), actions, (), self._host_scratch, device_scratch))
 
     @cached_property
     def _each(self) -> list[_Watched]:

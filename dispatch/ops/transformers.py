@@ -183,6 +183,9 @@ _ROPE = define(
             "resizing",
         ),
         {"interleaved": False},
+        # Apart, the two features of a pair are stored together.
+        in_place=("x",),
+        not_in_place=("interleaved",),
         compiled=("interleaved",),
         implied=("interleaved",),
     )

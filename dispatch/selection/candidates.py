@@ -74,8 +74,9 @@ def consider(impl: BaseImplementation, problem: Problem, pricer: Pricer, facts: 
         terms = impl.terms(own) if problem.working_set is None else impl.terms_in_graph(own, problem.working_set)
     except Unimplemented as error:
         return Candidate(impl, reason=min(error.reasons.values()))
-    work = [Work(facts if facts and place != HOST else host.facts(), impl.priced_as(own), impl.revision, terms)]
-    seconds = pricer.seconds(work[0])
+    hardware = facts if facts and place != HOST else host.facts()
+    work = [Work(hardware, *group) for group in impl.split_terms(own, terms)]
+    seconds = sum(map(pricer.seconds, work))
     for leg in route.legs:
         if leg.problem is None:
             assert facts is not None

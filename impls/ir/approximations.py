@@ -283,6 +283,8 @@ def narrow(x: Expr, dtype: np.dtype) -> Expr:
     return bitcast(cast(rounded | (word >> 16 & 0x8000), U16), dtype)
 
 
+#: In float64 these call the C library for each element.
+IN_THE_LIBRARY = ("sin", "cos", "tan", "erf", "normal_cdf")
 EXPANSIONS: dict[str, Callable[..., Any]] = {
     "decay": decay,
     "exp": exp,

@@ -18,7 +18,7 @@ from dispatch.impls.lowering.lowered import Lowered
 from dispatch.impls.numba import scheduling
 from dispatch.impls.numba.planning import arrange, attention, matrix, winograd
 from dispatch.impls.numba.planning.arrange import CPU, MOST_LANES, Arrangement
-from dispatch.impls.numba.planning.work import LaunchWork, cold_terms, joined, threaded_terms, work_of
+from dispatch.impls.numba.planning.work import MAP_TERMS, LaunchWork, cold_terms, joined, threaded_terms, work_of
 
 _ATTENTION_PRODUCTS = {"attention products": 1 / MOST_LANES}
 
@@ -93,7 +93,9 @@ class Threaded(BaseImplementation):
         """No Python runs for it, and the other steps' weights have pushed its own out of the caches."""
         terms, planned = {**self.terms(problem), "calls": 0}, self.planned(problem)
         threads = min(self.threads, max([work.tasks for work in planned.work], default=1))
-        for name, amount in cold_terms(planned.lowered.constant_bytes, working_set, threads).items():
+        # Of a table it may read only some rows.
+        nbytes = min(planned.lowered.constant_bytes, sum([work.nbytes for work in planned.work]))
+        for name, amount in cold_terms(nbytes, working_set, threads).items():
             terms[name] = max(terms.get(name, 0), amount)
         return terms
 
@@ -165,6 +167,16 @@ class Tiled(Threaded):
 
     def declines(self, problem: Problem) -> str | None:
         return products.unsupported_by_tiles(problem)
+
+    def split_terms(self, problem: Problem, terms: Terms) -> Sequence[tuple[str, int, Terms]]:
+        """An epilogue is an ordinary map. Priced as one, it is not split off for an error in a seldom seen rate."""
+        groups = super().split_terms(problem, {name: n for name, n in terms.items() if name not in MAP_TERMS})
+        if of_map := {MAP_TERMS[name]: terms[name] for name in terms.keys() & MAP_TERMS.keys()}:
+            return [
+                *groups,
+                (groups[0][0].replace(self.priced_like, ""), Streaming.revision, dict(sorted(of_map.items()))),
+            ]
+        return groups
 
     def least_per_operation(self, op: str) -> Terms:
         return _ATTENTION_PRODUCTS if op == "attention" else {"vector products": 1 / MOST_LANES}

@@ -9,7 +9,6 @@ import pytest
 from conftest import ROOT
 
 import dispatch as dp
-from dispatch.eager import cache
 from docs import op_table
 from examples import preprocess, resnet18, smollm2
 
@@ -66,12 +65,11 @@ def small_llama(device):
     return smollm2.Llama(SMALL_LLAMA, weights, device)
 
 
-def test_decoding_is_the_same_problems_for_every_token():
+def test_decoding_is_the_same_plan_for_every_token():
     with dp.force("reference"):
-        tokens = small_llama("cpu").generate([3, 1, 4, 1, 5], 9)
-        first, primitives = [next(tokens), next(tokens)], set(cache.primitives)
-        answer = [*first, *tokens]
-        assert set(cache.primitives) == primitives and len(set(answer)) > 4
+        network = small_llama("cpu")
+        answer = [*network.generate([3, 1, 4, 1, 5], 9)]
+        assert "with 2 plans" in repr(network.next_token) and len(set(answer)) > 4
         # The cache holds what a longer prompt would have put there.
         assert next(small_llama("cpu").generate([3, 1, 4, 1, 5, *answer[:-1]], 1)) == answer[-1]
 
@@ -109,14 +107,12 @@ def narrow_weights():
 
 
 def test_the_network_agrees_with_the_reference():
-    x, layers = resnet18.normalised(np.random.default_rng(0).integers(0, 256, (1, 64, 64, 3), np.uint8)), {}
+    x = resnet18.normalised(np.random.default_rng(0).integers(0, 256, (1, 64, 64, 3), np.uint8))
+    network = resnet18.resnet18(narrow_weights(), "cpu")
     with dp.force("reference"):
-        network = resnet18.ResNet18(narrow_weights())
-        expected = network(x)
-    np.testing.assert_allclose(
-        network(x, show=lambda name, descriptor: layers.update({name: descriptor.impl})), expected, atol=1e-4
-    )
-    assert len(layers) == 23
+        expected = network.__wrapped__(x)
+    np.testing.assert_allclose(network(x), expected, atol=1e-4)
+    assert len(network.describe(x).steps) == 23
 
 
 @pytest.mark.parametrize(

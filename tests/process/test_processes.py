@@ -410,3 +410,38 @@ def test_the_kernels_generate_code_for_aarch64(python):
     """
     # numba also compiles each function for this machine, and stops at a half conversion that it cannot.
     python(code, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="+f16c")
+
+
+def test_a_compiled_function_after_a_fork_and_under_ctrl_c(python):
+    python(
+        """
+        import os, signal
+
+        @dp.compile(device="cpu")
+        def long(x, done):
+            for number in range(len(done)):
+                x = dp.tanh(x @ x)
+                done[number] = x[0, 0] * 0 + 1
+            return x
+
+        x, done = np.full((700, 700), 1e-3, np.float32), np.zeros(600, np.float32)
+        expected = long(x, done[:2])
+        if not (child := os.fork()):
+            os._exit(int(not np.array_equal(long(x, done[:2]), expected)))
+        assert os.waitpid(child, 0)[1] == 0
+
+        def interrupt(*args):
+            if done[2]:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                raise KeyboardInterrupt
+
+        signal.signal(signal.SIGALRM, interrupt)
+        signal.setitimer(signal.ITIMER_REAL, 0.002, 0.002)
+        try:
+            long(x, done)
+        except KeyboardInterrupt:
+            assert not done[-1], "it ran to its end"
+        else:
+            raise AssertionError("the interrupt was lost")
+        """
+    )

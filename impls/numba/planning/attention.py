@@ -20,7 +20,7 @@ from dispatch.impls.lowering.views import Axis, Nest, constant_view
 from dispatch.impls.numba.planning import arrange, blocking
 from dispatch.impls.numba.planning.arrange import CPU, DENSE, FIXED, STRIDED
 from dispatch.impls.numba.planning.blocking import Epilogue, Registers
-from dispatch.impls.numba.planning.work import LaunchWork, amounts_of
+from dispatch.impls.numba.planning.work import LaunchWork, epilogue_amounts
 from dispatch.impls.numba.tables import AttentionTable, EpilogueTable, HeadAxis
 
 #: In the order of a launch's buffers.
@@ -142,7 +142,7 @@ def tasks_of(plan: Plan, threads: int) -> tuple[Plan, list[LaunchWork]]:
         scores, vectors = blocks * seen * kernel.registers.vectors, (features + width) * kernel.registers.vectors
         copied = any([own != Operand(kernel.accumulator, DENSE) for own in kernel.operands[1:3]])
         assert plan.epilogue is not None
-        amounts = amounts_of(plan.epilogue.arranged) | {
+        amounts = epilogue_amounts(plan.epilogue.arranged) | {
             "attention products": scores * (features + width),
             "keys copied": copied * blocks * seen * (features + width) / lanes,
         }

@@ -21,7 +21,7 @@ from dispatch.impls.lowering.views import Axis, Nest, View, merged, volume
 from dispatch.impls.numba.planning import blocking
 from dispatch.impls.numba.planning.arrange import CPU
 from dispatch.impls.numba.planning.blocking import Axes, Epilogue, Registers
-from dispatch.impls.numba.planning.work import LaunchWork, amounts_of
+from dispatch.impls.numba.planning.work import LaunchWork, epilogue_amounts
 from dispatch.impls.numba.tables import PRODUCT_AT, FactorAxis, ProductTable
 
 
@@ -145,7 +145,7 @@ def _product(lowered: Lowered, types: Types, space: Contraction, program: Progra
     )
     epilogue = blocking.finishing(program, space.views, nest, types.accumulator)
     tiles = batches * -(-rows // registers.rows) * -(-columns // registers.width)
-    amounts = amounts_of(epilogue.arranged) | blocking.sums_amounts(tiles, inner, registers)
+    amounts = epilogue_amounts(epilogue.arranged) | blocking.sums_amounts(tiles, inner, registers)
     blocks = blocking.blocks_of(sizes, types.accumulator.itemsize, registers, axes.line)
     return Product(types, space.views, axes, sizes, registers, b, epilogue, amounts, blocks)
 

@@ -31,7 +31,7 @@ from dispatch.impls.lowering.views import Axis, Nest, View, constant_view
 from dispatch.impls.numba.planning import blocking, matrix
 from dispatch.impls.numba.planning.arrange import CPU
 from dispatch.impls.numba.planning.blocking import Epilogue, Registers
-from dispatch.impls.numba.planning.work import LaunchWork, amounts_of
+from dispatch.impls.numba.planning.work import LaunchWork, epilogue_amounts
 from dispatch.impls.numba.tables import PRODUCT_AT, WantedLine, WinogradTable
 
 #: For each side of a patch's outputs, where the polynomials are evaluated. Points near 1 in size lose the fewest bits.
@@ -209,7 +209,17 @@ def convolution_of(problem: Problem, side: int) -> Convolution:
     epilogue = blocking.finishing(program, views, nest, F32)
     division = registers, groups, group_panels, wide
     return Convolution(
-        lowered, types, side, image, views, weights, shape, result, *division, epilogue, amounts_of(epilogue.arranged)
+        lowered,
+        types,
+        side,
+        image,
+        views,
+        weights,
+        shape,
+        result,
+        *division,
+        epilogue,
+        epilogue_amounts(epilogue.arranged),
     )
 
 

@@ -6,9 +6,16 @@ from functools import lru_cache
 from msgspec import Struct
 
 from dispatch.core import host
+from dispatch.core.dtypes import F64
+from dispatch.impls.ir.approximations import IN_THE_LIBRARY
 from dispatch.impls.ir.program import Program, operations
 from dispatch.impls.lowering.views import volume
 from dispatch.impls.numba.planning.arrange import DENSE, EACH_ELEMENT, FIXED, STRIDED, TRANSPOSED, Arrangement, Variant
+
+#: Loading a sum and a bias, adding them, and a relu.
+USUAL_OPERATIONS = 5
+#: The terms of a product's epilogue that a map has too, and their names there.
+MAP_TERMS = {"epilogue operations": "vector operations", "library calls": "library calls"}
 
 
 class LaunchWork(Struct, frozen=True):
@@ -19,8 +26,8 @@ class LaunchWork(Struct, frozen=True):
 
 
 @lru_cache(maxsize=4096)
-def _per_element(program: Program, variant: Variant) -> tuple[int, int, int, int, int]:
-    """The operations for each element and row. Then an element's bytes, and its strided and shuffled accesses."""
+def _per_element(program: Program, variant: Variant) -> tuple[int, int, int, int, int, int]:
+    """The operations for each element and row. Then an element's bytes, strided and shuffled accesses, and calls."""
     nbytes = strided = shuffled = 0
     for slot, mode, size, changes in zip(program.slots, variant.modes, program.itemsizes, variant.changes, strict=True):
         if slot.use != "index" and changes == EACH_ELEMENT and mode != FIXED:
@@ -28,7 +35,8 @@ def _per_element(program: Program, variant: Variant) -> tuple[int, int, int, int
             strided += mode == STRIDED
             shuffled += mode not in (DENSE, STRIDED)
     varying = tuple([changes == EACH_ELEMENT for changes in variant.changes])
-    return *operations(program, varying), nbytes, strided, shuffled
+    calls = sum([node.op in IN_THE_LIBRARY and node.dtype == F64 for node in program.nodes])
+    return *operations(program, varying), nbytes, strided, shuffled, calls
 
 
 def work_of(arranged: Arrangement) -> LaunchWork:
@@ -47,7 +55,7 @@ def joined(parts: Sequence[LaunchWork]) -> LaunchWork:
 
 def amounts_of(arranged: Arrangement) -> dict[str, float]:
     program, variant = arranged.launch.program, arranged.variant
-    each, per_row, nbytes, strided, shuffled = _per_element(program, variant)
+    each, per_row, nbytes, strided, shuffled, calls = _per_element(program, variant)
     rows, runs_in_row = volume(arranged.outer) * arranged.rows.size, volume(arranged.runs)
     elements = rows * runs_in_row * arranged.run.size * variant.period
     pieces = -(-runs_in_row * arranged.run.size // arranged.piece)
@@ -61,6 +69,8 @@ def amounts_of(arranged: Arrangement) -> dict[str, float]:
         "column visits" if variant.columns else "runs": visits * (len(program.stages) + program.stores_elements),
         "row operations": row_work * per_row,
     }
+    if calls:
+        amounts["library calls"] = calls * (elements if program.stores_elements else rows)
     if program.selects:
         offers = rows * pieces * arranged.launch.offers
         amounts["entries inserted" if variant.places else "entries sorted"] = offers
@@ -68,6 +78,15 @@ def amounts_of(arranged: Arrangement) -> dict[str, float]:
     if strided or shuffled:
         amounts["strided elements"] = elements * strided
         amounts["transposed elements" if TRANSPOSED in variant.modes else "shuffled elements"] = elements * shuffled
+    return amounts
+
+
+def epilogue_amounts(arranged: Arrangement) -> dict[str, float]:
+    """The first few operations on an output come with every product, so their rate says little about the others."""
+    amounts, each = amounts_of(arranged), _per_element(arranged.launch.program, arranged.variant)[0]
+    if each > USUAL_OPERATIONS:
+        amounts["epilogue operations"] = amounts["vector operations"] * (1 - USUAL_OPERATIONS / each)
+        amounts["vector operations"] *= USUAL_OPERATIONS / each
     return amounts
 
 

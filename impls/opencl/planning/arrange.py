@@ -224,6 +224,9 @@ class Arranger:
             return self.transpose(lanes, found[0], len(self.kept) - 1 - found[1])
         if stacked := self.stacked(lanes):
             return stacked
+        if self.program.operations[0] > COSTLY and self.launch.nest.rows <= self.target.facts.units * self.group:
+            # The lanes of a long formula take their turns, while most of the device idles.
+            lanes = 1
         kept, lane_strides, modes = self.vectorised(self.kept, lanes)
         # A small map is over soonest when it is spread over the whole device.
         vectors = volume(kept)
