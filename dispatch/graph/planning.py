@@ -70,7 +70,7 @@ class Planner:
             is_forced = node.origin.policy.forced and any(
                 [node.origin.policy.wants(own.name) for own in registry.on_no_device()]
             )
-            if not is_there and not any([own.desc.shape or own.is_mutable for own in unit.buffers]):
+            if not (is_there or is_forced) and not any([own.desc.shape or own.is_mutable for own in unit.buffers]):
                 unit.places = (HOST,)
             elif node.origin.place is not None:
                 unit.places = (node.origin.place,)
