@@ -35,7 +35,8 @@ class CpuLaunch(Struct, frozen=True):
 class DeviceLaunch(Struct, frozen=True):
     """A kernel that takes its sizes, a word for each of `buffers`, and those of them that are on the device.
 
-    A word is the offset below plus the tensor's own, or the value of a number on the host.
+    A word is the offset below plus the tensor's own, or the value of a number on the host. NVIDIA's driver takes a
+    third of a microsecond for each buffer, so one that is also that of the first of `stores` is passed as null.
     """
 
     buffers: Sequence[int]

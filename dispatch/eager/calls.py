@@ -82,9 +82,8 @@ def call(op: Op, operands: Sequence[Any], attrs: Sequence[Any], post: Any, dtype
     if any([type(value) is TensorDesc for value in _tensors(values, target)]):
         raise TypeError(f"{op.name}: a TensorDesc has no values, so only describe takes one")
     if (recorder := tracing.recorder.get()) is not None:
-        result = recorder.record(tuple(key), lambda: Descriptor(resolve(requests, dtype, target), impl), values, target)
-    else:
-        result = _miss(requests, dtype, target, impl, key, values).observed(values, target)
+        return recorder.record(tuple(key), lambda: Descriptor(resolve(requests, dtype, target), impl), values, target)
+    result = _miss(requests, dtype, target, impl, key, values).observed(values, target)
     return result if out is None else out
 
 

@@ -266,8 +266,7 @@ class Primitive(Builder):
         for own, result in zip(target if type(target) is tuple else [target], self.problem.results, strict=False):
             if own is not None:
                 self._check_result(desc_of(own, "out"), result)
-        made = recorder.record(self, lambda: self.descriptor, values, target)
-        return made if out is None else out
+        return recorder.record(self, lambda: self.descriptor, values, target)
 
     def _check_result(self, desc: TensorDesc, result: TensorDesc) -> None:
         if (desc.shape, desc.dtype, desc.device) != (result.shape, result.dtype, result.device) or desc.constant:

@@ -71,6 +71,9 @@ def _run(tracer: Tracer, function: Callable[..., Any], call: Any, arguments: Seq
     before, results = trees.leaves(call), list[Ref]()
     with tracer.recording(forcing.current_scope()):
         tree = trees.mapped(function(*call[0], **call[1]), lambda leaf: _returned(tracer, leaf, results, name))
+    for buffer in tracer.originals:
+        if type(tracer.originals[buffer]) is np.ndarray:
+            tracer.check_unchanged(buffer)
     if [*map(id, trees.leaves(call))] != [*map(id, before)]:
         raise TracingError(
             f"{name} changed a list or dict among its arguments, which a later call would not do. Return the new "

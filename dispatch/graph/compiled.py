@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import types
 import warnings
 from collections.abc import Callable, Hashable
 from typing import Any, overload
@@ -9,6 +10,7 @@ from typing import Any, overload
 import numpy as np
 
 from dispatch.core import tracing
+from dispatch.core.arrays import share_memory
 from dispatch.core.desc import HOST, TensorDesc
 from dispatch.core.errors import AllocationError, FallbackWarning
 from dispatch.eager.values import regular
@@ -56,7 +58,7 @@ class Compiled:
         for tensor in tensors:
             tracing.refuse_traced(tensor, self._name)
         generation = plans.generation
-        variant = Variant(self._name, capture(self._function, call, tensors, place))
+        variant = Variant(self._name, capture(self._function, call, tensors, place), is_first=not self._variants)
         plans.keep(self._variants, key, variant, generation)
         return variant
 
@@ -101,19 +103,21 @@ class Compiled:
 
     def _on_copies(self, args: Any, kwargs: Any) -> Any:
         """For arrays that no description fits, such as those in another byte order."""
-        copies: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-
-        def copied(leaf: Any) -> Any:
-            if not (isinstance(leaf, np.ndarray) and is_irregular(leaf)):
-                return leaf
-            return copies.setdefault(id(leaf), (leaf, regular(leaf)))[1]
-
-        args, kwargs = trees.mapped((args, kwargs), copied)
-        results = self(*args, **kwargs)
-        for given, copy in copies.values():
-            if copy.tobytes() != regular(given).tobytes():
-                np.copyto(given, copy)
-        return results
+        arrays = [leaf for leaf in trees.leaves((args, kwargs)) if isinstance(leaf, np.ndarray)]
+        given = {id(own): own for own in arrays if is_irregular(own)}
+        if any([share_memory(own, other) for own in given.values() for other in arrays if other is not own]):
+            # Copies would not see each other's writes.
+            return self._function(*args, **kwargs)
+        copies = {key: regular(own) for key, own in given.items()}
+        args, kwargs = trees.mapped((args, kwargs), lambda leaf: copies.get(id(leaf), leaf))
+        try:
+            results = self(*args, **kwargs)
+        finally:
+            for key, copy in copies.items():
+                if copy.tobytes() != regular(given[key]).tobytes():
+                    np.copyto(given[key], copy)
+        originals = {id(copy): given[key] for key, copy in copies.items()}
+        return trees.mapped(results, lambda leaf: originals.get(id(leaf), leaf))
 
     def describe(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The plan of the call with these arguments, without running it. A `TensorDesc` can stand for any tensor."""
@@ -122,14 +126,13 @@ class Compiled:
             return Variant(self._name, capture(self._function, (args, kwargs), tensors, self._place())).plan
         return self._variant(key, (args, kwargs), tensors)[1].plan
 
-    def __get__(self, instance: Any, owner: type | None = None) -> "Compiled":
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """As a method, it has plans of its own for each object, which go with that."""
         if instance is None or not hasattr(self._function, "__get__"):
             return self
-        if not hasattr(instance, "__dict__"):
-            raise TypeError(
-                f"{self._name} keeps its plans in the object, and a {type(instance).__name__} has no __dict__"
-            )
+        if type(getattr(instance, "__dict__", None)) is not dict:
+            # A class, or an object with slots, is an argument like any other.
+            return types.MethodType(self, instance)
         methods = vars(instance).setdefault("_compiled_methods", _Methods())
         if (bound := methods.get(self)) is None or bound._function.__self__ is not instance:
             methods = vars(instance)["_compiled_methods"] = methods if bound is None else _Methods()

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from dispatch.core.desc import reshaped_strides
 from dispatch.core.op import FUNCTIONS, OPS
-from dispatch.graph import folding
-from dispatch.graph.nodes import CONSTANT, Buffer, Graph, Node, Ref, can_move, moved, views_of, with_homes
+from dispatch.graph.folding import Folder, can_fold
+from dispatch.graph.nodes import Buffer, Graph, Node, Ref, can_move, moved, views_of, with_homes
 from dispatch.graph.tracer import Tracer
 from dispatch.selection.adapter import copy_step
 
@@ -36,9 +36,10 @@ def _as_copy(node: Node) -> Node:
 class Editor(Tracer):
     """Rules add their nodes by calling ops, which it records."""
 
-    def __init__(self, graph: Graph, rules: Mapping[str, Sequence[Rule]]) -> None:
+    def __init__(self, graph: Graph, folder: Folder, rules: Mapping[str, Sequence[Rule]]) -> None:
         super().__init__()
-        self.graph, self.rules, self.views = graph, rules, views_of(graph.nodes)
+        self.folder, self.rules, self.views = folder, rules, views_of(graph.nodes)
+        self.number_of = folder.number_of
         #: Where the values of the buffers that are gone lie.
         self.homes: dict[Buffer, Ref] = {}
         self.epoch = 0
@@ -93,13 +94,8 @@ class Editor(Tracer):
             node = with_homes(node, self.homes)
         if node.steps[0].family == "movement" and node.is_plain:
             node = _as_copy(node)
-        if folding.can_fold(node):
-            ref, kept = folding.folded(node)
-            if self.move(node.result.buffer, ref):
-                self.graph.kept.append(kept)
-                if all([not own.desc.shape or own.buffer in self.graph.made for own in node.operands]):
-                    self.graph.made.add(ref.buffer)
-                return
+        if can_fold(node) and self.move(node.result.buffer, self.folder.folded(node)):
+            return
         node.epoch = self.epoch
         if (rules := self.rules.get(node.op)) and node.is_plain and any(rule(self, node) for rule in rules):
             return
@@ -151,8 +147,3 @@ class Editor(Tracer):
         node = self.source(ref, *ops) if ref.buffer.readers == 1 and ref.buffer.is_private else None
         is_alike = node and node.origin.agrees(like.origin) and node.steps[0].compute == like.steps[0].compute
         return node if is_alike and ref.desc.dtype == like.steps[0].dtype else None
-
-
-def number_of(ref: Ref) -> float | None:
-    """The value of a constant without axes."""
-    return float(folding.array_of(ref)) if ref.buffer.kind == CONSTANT and not ref.desc.shape else None

@@ -108,6 +108,8 @@ class _Fuser:
         #: For each group of mutable buffers, the nodes that have read it since it was last written.
         self.reading: dict[Buffer, list[Node]] = {}
         self.last_kernel = -1
+        #: The nodes that may raise, since the last write that a caller can see.
+        self.checking: list[Node] = []
 
     def open_region(self, ref: Ref, node: Node) -> Region | None:
         region = self.region_of.get(ref.buffer)
@@ -243,6 +245,10 @@ class _Fuser:
             self.region_of[ref.buffer] = region
             for reader in self.reading.pop(ref.buffer.group, ()):
                 self.region_of[reader.result.buffer].is_open = False
+            while ref.buffer.is_external and self.checking:
+                self.region_of[self.checking.pop().result.buffer].is_open = False
+        if any([OPS[step.op].ranges for step in node.steps]) and _is_checked(node):
+            self.checking.append(node)
 
 
 def _are_siblings(first: Region, second: Region) -> bool:

@@ -201,10 +201,6 @@ class Graph(Struct):
     results: list[Ref]
     #: The tensors among its arguments, and then those that it captured.
     externals: list[Buffer]
-    #: What has to live as long as a plan of it, so that other plans find it.
-    kept: list[Any] = []
-    #: The constants that were made from numbers alone, and so are likely to be this graph's own.
-    made: set[Buffer] = set()
 
 
 def views_of(nodes: Iterable[Node]) -> dict[Buffer, set[Ref]]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from dispatch.core import dtypes
 from dispatch.core.desc import Shape
-from dispatch.graph.editor import Editor, Rule, number_of
+from dispatch.graph.editor import Editor, Rule
 from dispatch.graph.nodes import Node, Ref
 
 #: The longest formula has about this many levels of ops.
@@ -29,7 +29,7 @@ def _terms(editor: Editor, node: Node, sums: bool, depth: int = DEPTH) -> list[T
     """The node as a sum of products, multiplied out through the values that nothing else needs."""
 
     def of(ref: Ref) -> list[Term]:
-        if (number := number_of(ref)) is not None:
+        if (number := editor.number_of(ref)) is not None:
             return [Term(number)]
         inner = editor.only_source(ref, node, "multiply", "divide", "reciprocal", *("add", "square", "pow") * sums)
         found = _terms(editor, inner, sums, depth - 1) if inner and depth else []
@@ -41,9 +41,9 @@ def _terms(editor: Editor, node: Node, sums: bool, depth: int = DEPTH) -> list[T
     if node.op == "multiply":
         return [a.times(b) for a in of(first) for b in of(rest[0])]
     if node.op in ("square", "pow"):
-        power = number_of(rest[0]) if rest else 2
+        power = editor.number_of(rest[0]) if rest else 2
         return [Term(1, (first,) * int(power))] if power in (2, 3) else []
-    below = number_of(node.operands[-1])
+    below = editor.number_of(node.operands[-1])
     inverse = Term(1 / below) if below else Term(1, (), (node.operands[-1],))
     return [term.times(inverse) for term in (of(first) if rest else [Term(1)])]
 
@@ -109,12 +109,12 @@ def _less_its(editor: Editor, ref: Ref, op: str) -> tuple[Ref, Shape] | None:
 def _under_the_root(editor: Editor, ref: Ref, like: Node, power: float) -> tuple[Ref, float] | None:
     """For `(variance + eps) ** power`: the two."""
     root = editor.only_source(ref, like, "sqrt" if power > 0 else "rsqrt", "pow")
-    if root is None or (root.op == "pow" and number_of(root["b"]) != power):
+    if root is None or (root.op == "pow" and editor.number_of(root["b"]) != power):
         return None
     if (total := editor.only_source(root.operands[0], like, "add")) is None:
         return root.operands[0], 0.0
     for variance, other in (total.operands, total.operands[::-1]):
-        if (eps := number_of(other)) is not None and 0 <= eps < math.inf:
+        if (eps := editor.number_of(other)) is not None and 0 <= eps < math.inf:
             return variance, eps
     return None
 
@@ -125,7 +125,7 @@ def _squared(editor: Editor, ref: Ref) -> Ref | None:
         return None
     return (
         first
-        if node.op == "square" or (number_of(node["b"]) == 2 if node.op == "pow" else node["b"] == first)
+        if node.op == "square" or (editor.number_of(node["b"]) == 2 if node.op == "pow" else node["b"] == first)
         else None
     )
 
@@ -186,9 +186,9 @@ def _unmasked(editor: Editor, scores: Ref, like: Node) -> list[tuple[Ref, Ref | 
         pairs = (node.operands, node.operands[::-1])
         return [(own, mask) for own, mask in pairs if dtypes.is_float(mask.desc.dtype) and mask.desc.shape]
     is_mask = node["cond"].desc.dtype == dtypes.BOOL and node["cond"].desc.shape
-    if is_mask and number_of(node["a"]) == -math.inf:
+    if is_mask and editor.number_of(node["a"]) == -math.inf:
         return [(node["b"], editor.call(like, "logical_not", node["cond"]))]
-    return [(node["a"], node["cond"])] if is_mask and number_of(node["b"]) == -math.inf else []
+    return [(node["a"], node["cond"])] if is_mask and editor.number_of(node["b"]) == -math.inf else []
 
 
 def attention(editor: Editor, node: Node) -> bool:
@@ -228,9 +228,11 @@ def residual(editor: Editor, node: Node) -> bool:
         [_keeps(total, ref) and not (ref.buffer.is_private and ref.buffer.readers == 1) for ref in total.operands]
     ):
         return False
+    if [ref.buffer for ref in node.operands].count(x.buffer) > 1:
+        return False
     editor.dropped.add(total)
     options: dict[str, Any] = {name: node.operand(name) for name in ("weight", "bias", "eps") if node.operand(name)}
-    if (eps := number_of(node["eps"])) is not None:
+    if (eps := editor.number_of(node["eps"])) is not None:
         options["eps"] = eps
     options |= {"axis": node.steps[0].attr("axis"), "residual": total["b"], "residual_out": x}
     return editor.replace(node, [*total.names, *node.names], node.op, total["a"], **options)

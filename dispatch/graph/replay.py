@@ -21,7 +21,7 @@ from dispatch.graph.nodes import Buffer, Ref
 from dispatch.graph.plan import Plan, Priced, Step
 from dispatch.graph.pricing import ranking
 from dispatch.heuristics.model.costs import TRANSFER
-from dispatch.tensor import Tensor, transfers
+from dispatch.tensor import Tensor, devices, transfers
 
 #: Python handles a signal only between native calls, so one ends after about this many predicted seconds.
 LONGEST_CALL = 0.02
@@ -77,21 +77,34 @@ class Replay:
         self.providers: list[tuple[int, Run]] = []
         self._entries: dict[Hashable, int] = {(own, own.desc.device): n for n, own in enumerate(arguments)}
         self._checked: set[Hashable] = set()
-        self._host_scratch = self._device_scratch = 0
         #: For each buffer that is returned, its entry.
         self.results = {buffer: self._new(buffer, place) for buffer, place in wanted.items()}
         known, schedules = len(loaded_kernels), dict[Priced, Schedule]()
-        self.actions: list[list[Action]] = []
         for step in plan.steps:
             if step.priced not in schedules:
                 schedules[step.priced] = _schedule(step)
-            self.actions.append(self._actions(step, schedules[step.priced]))
+        self._host_scratch = max([own.host_scratch_bytes for own in schedules.values()], default=0)
+        self._device_scratch = max([own.device_scratch_bytes for own in schedules.values()], default=0)
+        self._sizes, self._scratch_arena = dict(plan.arenas.sizes), self._arena_with_room()
+        if self._scratch_arena:
+            self._sizes[self._scratch_arena] += self._device_scratch
+        self.actions = [self._actions(step, schedules[step.priced]) for step in plan.steps]
         for priced in schedules:
             priced.descriptor.forget_all_but(priced.candidate)
         #: Whether the next call may include compiling.
         self.cold = len(loaded_kernels) > known or any([type(a) is Callback for own in self.actions for a in own])
         self.kernel = self._executable(self._with_pauses())
         del self._entries, self._checked
+
+    def _arena_with_room(self) -> tuple[str, int] | None:
+        """The device's scratch memory goes before the intermediates, as a launch costs less with fewer buffers."""
+        for arena, nbytes in self.plan.arenas.sizes.items():
+            if arena[0] != HOST and nbytes + self._device_scratch <= devices.find(arena[0]).facts.max_allocation:
+                return arena
+        return None
+
+    def _arena(self, arena: tuple[str, int]) -> int:
+        return self._allocated(arena, contiguous((self._sizes[arena],), U8, arena[0]))
 
     def _entry(self, key: Hashable, desc: TensorDesc, value: Any = None, provide: Run | None = None) -> int:
         index = self._entries[key] = len(self.descs)
@@ -117,7 +130,7 @@ class Replay:
         if (home := self.plan.arenas.homes.get(key)) is None:
             return self._entry(key, ref.buffer.desc, ref.buffer.value), start
         arena, offset = home
-        return self._allocated(arena, contiguous((self.plan.arenas.sizes[arena],), U8, arena[0])), offset + start
+        return self._arena(arena), offset + start + (self._device_scratch if arena == self._scratch_arena else 0)
 
     def _object(self, location: Location, desc: TensorDesc) -> int:
         """The entry of a tensor that Python has to see."""
@@ -171,8 +184,6 @@ class Replay:
 
     def _actions(self, step: Step, schedule: Schedule) -> list[Action]:
         found, descs, actions = self._locations(step, schedule), schedule.descs, self._host_checks(step)
-        self._host_scratch = max(self._host_scratch, schedule.host_scratch_bytes)
-        self._device_scratch = max(self._device_scratch, schedule.device_scratch_bytes)
         for action in schedule.steps:
             if type(action) is CpuLaunch:
                 buffers, offsets = zip(*[found[n] for n in action.buffers], strict=True)
@@ -190,7 +201,9 @@ class Replay:
         buffers, offsets, updates = [], [], launch.updates
         for slot, (n, offset) in enumerate(zip(launch.buffers, launch.offsets, strict=True)):
             base, start = found[n]
-            if n >= 0 and base >= 0 and descs[n].device == HOST:
+            if n == SCRATCH and self._scratch_arena:
+                base, updates = self._arena(self._scratch_arena), True
+            elif n >= 0 and base >= 0 and descs[n].device == HOST:
                 base = self._object(found[n], descs[n])
             elif n >= 0 and base >= 0:
                 offset += start // descs[n].dtype.itemsize
@@ -210,7 +223,7 @@ class Replay:
         return actions
 
     def _executable(self, actions: Sequence[Action]) -> Run:
-        device_scratch = self._device_scratch if DeviceLaunch in map(type, actions) else 0
+        device_scratch = self._device_scratch if DeviceLaunch in map(type, actions) and not self._scratch_arena else 0
         return executable(Schedule(self.descs, len(self.descs), actions, (), self._host_scratch, device_scratch))
 
     @cached_property

@@ -55,7 +55,7 @@ class Traced(Tensor):
         refuse(
             f"this asks for the values of a traced tensor of shape {self.shape}, and it has none",
             "A compiled function runs once for each signature, on descriptions. Choose by value with dispatch.where, "
-            "index with dispatch.take, or return the tensor and look at it outside"
+            "index with dispatch.take, write to an array with out=, or return the tensor and look at it outside"
             if tracing_now
             else "It was left over from tracing a compiled function; return it from that function",
         )

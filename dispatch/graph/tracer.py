@@ -21,6 +21,8 @@ from dispatch.tensor.operands import coerce, desc_of
 
 #: Planning takes some seconds for so many.
 MOST_NODES = 100_000
+#: A captured array of more elements is watched at only a few of them.
+SAMPLED = 4096
 
 
 class _Call(Struct):
@@ -40,6 +42,7 @@ class Tracer:
         #: By the identity of the array or tensor, which `originals` keeps alive.
         self.captured: dict[int, Buffer] = {}
         self.originals: dict[Buffer, Any] = {}
+        self._samples: dict[Buffer, bytes] = {}
         self._calls: dict[Hashable, _Call] = {}
         self._numbers: dict[tuple[TensorDesc, bytes], Ref] = {}
         self._origins: dict[Origin, Origin] = {}
@@ -63,6 +66,8 @@ class Tracer:
     def placed(self, x: Any, device: str) -> Any:
         desc = desc_of(x := coerce(x, "to_device: x"), "to_device: x")
         if desc.device == device:
+            if type(x) is Traced and x.data.buffer.kind == TEMPORARY:
+                x.data.buffer.place = device
             return x
         if desc.scalar:
             return FUNCTIONS["full"]((), x, device=device)
@@ -77,7 +82,19 @@ class Tracer:
             desc = desc_of(value, "a captured array")
             buffer = self.captured[id(value)] = Buffer(desc, CONSTANT if desc.constant else CAPTURED, storage(value))
             self.originals[buffer] = value
+        if type(value) is ndarray:
+            self.check_unchanged(buffer)
         return buffer.whole
+
+    def check_unchanged(self, buffer: Buffer) -> None:
+        """A plan would repeat neither what NumPy writes to an array, nor the order of that and its own reads."""
+        array = buffer.value
+        sample = (array if array.size <= SAMPLED else array.flat[:: array.size // 64 | 1]).tobytes()
+        if self._samples.setdefault(buffer, sample) != sample:
+            refuse(
+                f"NumPy changed an array of shape {array.shape} after an op took it, which a plan would not repeat",
+                "Make a new array for each op, or make it with dispatch.empty and write it there",
+            )
 
     def _number(self, desc: TensorDesc, array: ndarray) -> Ref:
         if (ref := self._numbers.get(key := (desc, array.tobytes()))) is None:
@@ -142,7 +159,9 @@ class Tracer:
             problem.steps, refs, result, call.origin, call.names, problem.asked_dtype, problem.further, problem.updates
         )
         self.add(node)
-        return tuple(targets) if problem.further else targets[0]
+        # NumPy would compute with an array's values from before the write.
+        made = [own if type(own) is Traced else self.traced(self.ref_of(own)) for own in targets]
+        return tuple(made) if problem.further else made[0]
 
     def add(self, node: Node) -> None:
         self.nodes.append(node)

@@ -15,7 +15,7 @@ from dispatch.core.problem import Problem
 from dispatch.eager import overlap
 from dispatch.graph import trees
 from dispatch.graph.capture import Capture, Returned
-from dispatch.graph.nodes import ARGUMENT, CAPTURED, CONSTANT, Ref
+from dispatch.graph.nodes import ARGUMENT, CAPTURED, Ref
 from dispatch.graph.planning import Planner
 from dispatch.graph.replay import DoesNotBuild, Replay, view_at
 from dispatch.graph.rewriting import rewrite
@@ -38,7 +38,7 @@ class Variant:
     #: Its place in the order in which all were kept.
     age = 0
 
-    def __init__(self, name: str, captured: Capture) -> None:
+    def __init__(self, name: str, captured: Capture, is_first: bool = False) -> None:
         graph, self.name = captured.graph, name
         self.sharing, self.pairs, self.fresh = captured.sharing, captured.pairs, captured.fresh
         self.arguments = [buffer for buffer in graph.externals if buffer.kind == ARGUMENT]
@@ -53,15 +53,16 @@ class Variant:
         self.lock = (
             _thread.RLock() if any([own.kind == CAPTURED and own.is_mutable for own in graph.externals]) else None
         )
-        rewrite(graph, captured.constants)
+        self._folder = rewrite(graph, captured.constants)
         self._tree, self._graph = captured.tree, graph
         self._planner: Planner | None = Planner(graph, captured.home)
         self.plan, self._wanted = self._planner.plan(name), self._planner.wanted
         self.is_moved = self._planner.prices.device is None and any([step.place != HOST for step in self.plan.steps])
         #: Whether a call needs no more than `run` on its tensors as they are.
         self.is_direct = not (self.sharing or self.wrapped or self.is_moved)
-        own = {ref.buffer for step in self.plan.steps for ref in step.refs if ref and ref.buffer.kind == CONSTANT}
-        own &= {ref.buffer for ref in captured.constants.values()} | graph.made
+        own = [ref.buffer for ref in captured.constants.values()]
+        # What a function's first plan folds are its weights, which the others share.
+        own += [buffer for buffer in self._folder.new if buffer.value is not None and not is_first]
         self.nbytes = FIXED_BYTES + OP_BYTES * len(graph.nodes) + STEP_BYTES * len(self.plan.steps)
         self.nbytes += sum([buffer.desc.nbytes for buffer in own]) + 2 * sum([array.nbytes for array, _ in self.fresh])
 

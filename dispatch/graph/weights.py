@@ -6,7 +6,7 @@ from typing import Any
 
 from dispatch.core import dtypes
 from dispatch.core.op import OPS
-from dispatch.graph.editor import Editor, Rule, number_of
+from dispatch.graph.editor import Editor, Rule
 from dispatch.graph.nodes import CONSTANT, Node, Ref, can_move
 
 _MATRICES = ("matmul", "linear")
@@ -58,7 +58,8 @@ def bias(editor: Editor, node: Node) -> bool:
 
 
 def _is_finite(editor: Editor, like: Node, ref: Ref) -> bool:
-    return all([math.isfinite(number_of(editor.call(like, op, ref)) or 0) for op in ("min", "max")])
+    editor.folder.fill(ref.buffer)
+    return all([math.isfinite(editor.number_of(editor.call(like, op, ref)) or 0) for op in ("min", "max")])
 
 
 def batch_norm(editor: Editor, node: Node) -> bool:
@@ -74,7 +75,9 @@ def batch_norm(editor: Editor, node: Node) -> bool:
     count = weights.desc.shape[axes[0]]
     if offset is not None and (offset.desc.shape, offset.desc.dtype) != ((count,), dtype):
         return False
-    given: dict[str, Any] = {name: node.operand(name) for name in ("var", "weight")} | {"eps": number_of(node["eps"])}
+    given: dict[str, Any] = {name: node.operand(name) for name in ("var", "weight")} | {
+        "eps": editor.number_of(node["eps"])
+    }
     zeros = editor.call(node, "zeros", count, dtype)
     scaled = editor.call(node, "batch_norm", weights, zeros, **given, channel_axis=axes[0])
     row = editor.call(

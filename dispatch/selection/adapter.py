@@ -71,6 +71,8 @@ def _fuses(impl: BaseImplementation, step: Step) -> bool:
 def find_route(impl: BaseImplementation, problem: Problem, place: str) -> Route | str:
     """The way to run `problem` on `impl`, whose tensors live at `place`, or why there is none."""
     layouts, steps = impl.layouts_for(problem), problem.steps
+    if problem.prologue and problem.prologue.result.device != place:
+        return "the operand that the prologue computes has no memory to be brought from"
     fused = 1
     # Only a kernel on a device reports bad values itself. On the host they are looked at between two kernels.
     while fused < len(steps) and _fuses(impl, step := steps[fused]):

@@ -431,10 +431,10 @@ def to_device(x: Any, device: Any = None) -> Any:
     if device is None and isinstance(x, Tensor) and x.device != HOST:
         return x
     name = HOST if device == HOST else devices.find(device).name
-    if isinstance(x, Tensor) and x.device == name:
-        return x
     if (recorder := tracing.recorder.get()) is not None:
         return recorder.placed(x, name)
+    if isinstance(x, Tensor) and x.device == name:
+        return x
     data, desc = _host_values(x, "to_device: x")
     if name == HOST:
         return _for_caller(data, desc)

@@ -47,6 +47,8 @@ class DeviceLaunchTable(Table):
     backlog: int
     kernel: int
     slots: int
+    #: The slot of its first store.
+    base: int
     sizes_bytes: int
     checks: int
     #: Whether the queue is flushed after it.

@@ -106,11 +106,7 @@ class Streaming(OnDevice):
     def __init__(self, variant: str, facts: DeviceFacts, device: Device | None, group: int, splits: bool) -> None:
         super().__init__(variant, facts, device, Gpu(facts, min(group, facts.max_group), splits))
         self.is_wide = group > 256
-        self.ops = frozenset(
-            op
-            for op, own in table.LOWERINGS.items()
-            if not (self.is_wide or splits) or (own.has_rows and (splits or own.lower))
-        )
+        self.ops = frozenset(op for op, own in table.LOWERINGS.items() if own.has_rows or not (self.is_wide or splits))
 
     def priced_as(self, problem: Problem) -> str:
         return "opencl"
@@ -129,11 +125,17 @@ class Streaming(OnDevice):
             return "it only differs from opencl:direct where it works along rows"
         if self.is_wide and self.target.group <= 256:
             return f"{self.device_facts.name} has no work-groups above 256"
+        if (
+            self.is_wide
+            and table.has_own_skeleton(problem)
+            and attention.is_too_long_for_one_group(problem, self.target)
+        ):
+            return "the keys are too many for the sums of one work-group"
         return super().unsupported(problem)
 
     def plan(self, problem: Problem, target: Gpu) -> Planned:
         if table.has_own_skeleton(problem):
-            return attention.planned(problem, target, 0)
+            return attention.planned(problem, target, attention.ONE_QUERY if self.is_wide else 0)
         # The size of a group only matters to the lowering where it splits rows.
         if (lowered := problem.memo.get(key := (Lowered, target if target.splits else target.facts))) is None:
             lowered = problem.memo[key] = table.lower(problem, target)

@@ -5,6 +5,7 @@ import copy
 import gc
 import json
 import pickle
+import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dispatch as dp
-from dispatch.graph import plans, tracer
+from dispatch.graph import planning, plans, tracer
 
 RANDOM = np.random.default_rng(0)
 seeds = st.integers(0, 10**6)
@@ -162,11 +163,13 @@ def test_unusual_tensors(torch):
                 np.testing.assert_allclose(*[np.asarray(y, float) for y in (got, expected)], atol=1e-5)
 
 
-def test_a_bad_index_raises_after_the_writes_before_it(family):
+def test_a_bad_index_raises_between_the_writes_around_it(family):
     @dp.compile
     def function(log, table, indices):
         log += 1
-        return dp.take(dp.exp(table), indices)
+        taken = dp.take(dp.exp(table), indices)
+        log += 10
+        return taken * 1
 
     log = np.zeros(1, np.float32)
     with pytest.raises(IndexError, match="7"):
@@ -193,6 +196,7 @@ def test_fusing_rounds_half_values_as_memory_would():
         (lambda x: dp.layer_norm(x * x[0]) + x, ["multiply layer_norm add"]),
         (lambda x: dp.concatenate([dp.softmax(x), dp.exp(x)], 1), ["softmax", "exp"]),
         (lambda x: (total := x + x[::-1], dp.rms_norm(total)), ["add rms_norm"]),
+        (lambda x: (total := x + x[::-1], dp.rms_norm(total, total[0])), ["add", "rms_norm"]),
         (lambda x: (dp.exp(x), dp.sin(x) + dp.sin(x))[1], ["sin add"]),
     ],
 )
@@ -273,10 +277,15 @@ class Layer:
     def __call__(self, x):
         return x * self.weight
 
+    @classmethod
+    @dp.compile
+    def doubled(cls, x):
+        return x * 2
+
 
 def test_a_method_has_plans_for_each_object_which_go_with_it():
     first, x = Layer(), normal(3)
-    first(x)
+    np.testing.assert_array_equal(Layer.doubled(first(x)), 2 * x * first.weight)
     for other in (Layer(), copy.copy(first), copy.deepcopy(first), pickle.loads(pickle.dumps(first))):
         other.weight = normal(3)
         np.testing.assert_array_equal([first(x), other(x)], [x * first.weight, x * other.weight])
@@ -295,3 +304,77 @@ def test_plans_are_kept_within_a_bound_and_share_their_folded_constants(monkeypa
     assert len({own[0].refs[1].buffer.value.ctypes.data for own in steps}) == 1
     dp.cache_clear()
     assert plans.nbytes() == 0
+
+
+def test_folding_keeps_only_what_plans_read_and_that_counts(monkeypatch):
+    weight, x = dp.constant(normal(500, 500)), normal(500)
+
+    @dp.compile(device="cpu")
+    def function(x, factor):
+        scaled = weight
+        for _ in range(10):
+            scaled = scaled * factor
+        return x * scaled
+
+    function(x, 0.5)
+    monkeypatch.setattr(plans, "CAPACITY_BYTES", 3 * weight.nbytes)
+    tracemalloc.start()
+    for factor in range(1, 9):
+        np.testing.assert_allclose(function(x, factor), x * np.array(weight) * float(factor) ** 10, rtol=1e-5)
+    gc.collect()
+    kept = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert kept < 6 * weight.nbytes
+
+
+def test_numpy_and_the_arrays_that_a_function_writes():
+    def summing(x):
+        total = np.zeros(3, np.float32)
+        for row in x:
+            total += row
+        return total / 2
+
+    def changing(x):
+        index = np.zeros(1, int)
+        first = dp.take(x, index)
+        index[0] = 1
+        return first
+
+    compiled = dp.compile(summing)
+    for x in normal(2, 4, 3):
+        np.testing.assert_allclose(compiled(x), summing(x), rtol=1e-6)
+    with pytest.raises(TypeError, match="NumPy changed an array"):
+        dp.compile(changing)(x)
+    swapped, adding = np.zeros(3, ">f4"), dp.compile(lambda a, b: (dp.add(a, 1, out=a), b * 1))
+    assert adding(swapped, swapped[:])[1].tolist() == [1] * 3 and adding(swapped, x)[0] is swapped and swapped[0] == 2
+
+
+def test_places_and_implementations_that_differ(device):
+    x = normal(40, 50)
+    for forced, place, own in (("numba", None, dp.to_device(x)), ("opencl", "cpu", x), ("numba", device.name, x)):
+        with dp.force(forced):
+            np.testing.assert_allclose(dp.compile(lambda x: dp.sum(x * x), device=place)(own), (x * x).sum(), rtol=1e-5)
+    for source, target in (("cpu", device.name), (device.name, "cpu")):
+        function = dp.compile(lambda x, target=target: dp.to_device(dp.to_device(x, target) * 2, target))
+        assert function(dp.to_device(x, source)).device == target
+
+
+def test_a_function_that_finds_no_room_on_the_device_it_chose_runs_on_the_host(device, monkeypatch):
+    def refuse():
+        raise dp.AllocationError("it is full")
+
+    monkeypatch.setattr(planning.Planner, "_tempting_device", lambda self, steps: device)
+    monkeypatch.setattr(planning.Planner, "_offer_places", _everything_on(device))
+    monkeypatch.setattr(device, "allocator", lambda nbytes: refuse)
+    x, function = normal(9), dp.compile(lambda x: dp.exp(x))
+    with pytest.warns(dp.FallbackWarning, match="it is full"):
+        np.testing.assert_allclose(function(x), np.exp(x), rtol=1e-6)
+    assert [step.place for step in function.describe(x).steps] == ["cpu"]
+
+
+def _everything_on(device):
+    def offer(planner, may_move):
+        for unit in planner.units:
+            unit.places = (unit.ways[0][0].origin.place or (device.name if planner.prices.device else "cpu"),)
+
+    return offer

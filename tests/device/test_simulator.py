@@ -69,18 +69,40 @@ CODE = """
 """
 
 
-@pytest.mark.parametrize(
-    "problems", [PROBLEMS[:9], PROBLEMS[9:], LAYERS], ids=["maps and folds", "norms and products", "layers"]
-)
-def test_no_race_and_no_stray_access(python, problems):
+@pytest.fixture
+def simulated(python):
+    """Runs a script, in which the simulator has to find nothing."""
     try:
         devices.find("simulator")
     except dp.Unimplemented as error:
         without_opencl(str(error))
-    settings = {
-        "OCLGRIND_DATA_RACES": 1,
-        "OCLGRIND_UNIFORM_WRITES": 1,
-        "OCLGRIND_MAX_WGSIZE": 64,
-        "OCLGRIND_LOCAL_MEM_SIZE": 16384,
-    }
-    assert python(CODE, *problems, DISPATCH_DEVICE="simulator", **settings).stderr == ""
+
+    def run(code, *args, **settings):
+        settings |= {"OCLGRIND_DATA_RACES": 1, "OCLGRIND_UNIFORM_WRITES": 1, "DISPATCH_DEVICE": "simulator"}
+        assert python(code, *args, **settings).stderr == ""
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "problems", [PROBLEMS[:9], PROBLEMS[9:], LAYERS], ids=["maps and folds", "norms and products", "layers"]
+)
+def test_no_race_and_no_stray_access(simulated, problems):
+    simulated(CODE, *problems, OCLGRIND_MAX_WGSIZE=64, OCLGRIND_LOCAL_MEM_SIZE=16384)
+
+
+def test_the_same_for_one_query_in_a_large_group_and_for_compiled_functions(simulated):
+    simulated(
+        """
+        import functions
+        from dispatch.eager import text
+        from dispatch.testing import comparing, with_special_values
+        call = text.parse("attention q=f32:2x70 k=f32:270x70 v=f32:270x66 mask=bool:270 length=int causal=true")
+        assert not comparing.compare(call, ["opencl:wide"], with_special_values)
+        functions.check(functions.Function(1, 8), device="simulator")
+        weight = dp.constant(np.ones((5, 100), np.float32))
+        function = dp.compile(lambda x: dp.linear(dp.rms_norm(x), weight), device="simulator")
+        assert np.allclose(function(np.ones((1, 100), np.float32)), 100)
+        """,
+        OCLGRIND_MAX_WGSIZE=512,
+    )

@@ -166,7 +166,7 @@ def catch_up(backlog: int, count: int) -> int:
 def write(start: int, address: int, buffers: int, table: int) -> None:
     """What the launch at `address` takes from its call, and a reference to each object that its words point into."""
     pending, launch, words = pending_table(start), device_launch(address), start + HEAD_BYTES
-    end, count = start + PENDING_BYTES, 0
+    end, count, base = start + PENDING_BYTES, 0, 0
     for number in range(launch.slots):
         slot = device_slot(address + LAUNCH_BYTES + number * SLOT_BYTES)
         poke(words, number, slot.offset)
@@ -180,7 +180,11 @@ def write(start: int, address: int, buffers: int, table: int) -> None:
             # Not the memory itself, which the pool may lend to a later launch.
             poke(end, -1 - count, attribute(memory, launch.buffer_name))
             let_go(memory)
+            base = count if number == launch.base else base
             count += 1
+    for n in range(count):
+        if n != base and entry(words, launch.slots + n) == entry(words, launch.slots + base):
+            poke(words, launch.slots + n, 0)
     hold(table)
     poke(end, -1 - count, table)
     pending.launch, pending.memories = address, count

@@ -61,6 +61,7 @@ def _device_words(launch: DeviceLaunch, descs: Sequence[TensorDesc], device: Dev
         backlog=own.address,
         kernel=launch.kernel,
         slots=len(launch.buffers),
+        base=launch.stores[0],
         sizes_bytes=len(launch.sizes),
         checks=launch.checks,
         flushes=flushes,

@@ -78,7 +78,8 @@ class Writer:
 
     def frame(self) -> dict[str, object]:
         """What every skeleton has: the kernel's parameters, its first lines, and the members of an Item."""
-        slots, lanes = self.program.slots, self.variant.lanes
+        # A null pointer stands for the buffer of the first store: see `DeviceLaunch`.
+        slots, lanes, base = self.program.slots, self.variant.lanes, self.program.stores[0][0]
         pointers = [
             f"global {'' if slots[n].use == 'store' else 'const '}{c_type(slots[n].dtype)} *p{n}" for n in self.memory
         ]
@@ -95,6 +96,7 @@ class Writer:
         return {
             "parameters": ", ".join([shape, "const Call call", *pointers, *fault]),
             "prologue": ["#define shape (*sizes)"] * self.variant.large
+            + [f"if (!p{n}) p{n} = (global {c_type(slots[n].dtype)} *)p{base};" for n in self.memory if n != base]
             + [f"p{n} += call.word[{n}];" for n in self.memory],
             "members": members + [f"{c_type(node.dtype)} kept{self.numbers[node]}[LANES];" for node in self.kept],
         }
@@ -213,7 +215,9 @@ class Writer:
         if stage.again is not None:
             wanted = again(stage.again)
             again.lines.append(f"if ({wanted} && active && member == 0) atomic_or(&repeat, 1);")
-        fresh = [n for n in self.loaded(stage.terms) if n not in self.held]
+        # A row that is held is loaded for all passes at once, so that they wait for memory only once.
+        passes = self.program.stages if self.variant.held else [stage]
+        fresh = [n for n in self.loaded([term for own in passes for term in own.terms]) if n not in self.held]
         self.held.update(fresh if self.variant.held else ())
         neutral = {n: literal(identity(fold.value, fold.dtype)) for n, fold in folds}
         return fill(
@@ -352,7 +356,7 @@ class Writer:
         macros = {name.upper(): getattr(flash, name) for name in sizes}
         hides = flash.causal or ("mask" in names and not as_written)
         return self.header(**macros, HIDES=hides, LONG=flash.is_long) + fill(
-            "attention",
+            self.variant.skeleton,
             **self.frame(),
             **self.store_pass("item"),
             real=c_type(dtype),

@@ -1,4 +1,4 @@
-// How tile.cl and attention.cl fetch operand $X, which is slot $n.
+// How tile.cl, attention.cl and query.cl fetch operand $X, which is slot $n.
 #define ${X}_SLOT $n
 #define ${X}_WIDTH $width
 #define ${X}_AT(offset) p$n[offset]

@@ -90,7 +90,7 @@ class Tile(Struct, frozen=True):
 
 
 class Flash(Struct, frozen=True):
-    """The macros of attention.cl."""
+    """The macros of attention.cl and query.cl."""
 
     down: int
     across: int
@@ -249,9 +249,13 @@ class Arranger:
         if volume(self.kept) < lanes * DEPTH * self.target.facts.units * BUSY_ITEMS:
             return None
         gathers = sum([node.op == "gather" for node in program.nodes])
+        # A resize that reads more than it writes is bound by its loads, and wants those of neighbours close together.
+        shrinks = max(map(abs, stack.strides)) > abs(stack.strides[0])
         if any([inner[0].strides[n] for n in program.indices]):
             # Each lane gathers by itself, so the more lanes, the further apart are the loads of neighbours.
-            lanes = min(lanes, power_below(2 * GATHERED // gathers))
+            lanes = min(lanes, power_below(2 * GATHERED // gathers), 2 if shrinks else lanes)
+        elif shrinks:
+            return None
         depth = max(min(GATHERED // (lanes * gathers), stack.size // 2), 1)
         inner, lane_strides, modes = self.vectorised(inner, lanes)
         # As high as still leaves eight waves of work-items.

@@ -28,6 +28,8 @@ from dispatch.impls.opencl.planning.arrange import (
 TILES = {64: (8, 16, 64), 32: (8, 8, 32)}
 #: The most queries of a group that has one row of work-items, and the most sums of a work-item.
 FEW, MOST_SUMS = 8, 64
+#: The work-items that share a key in query.cl, and in place of a tile's side, what stands for that kernel.
+TEAM, ONE_QUERY = 16, 1
 
 
 class FlashProgram(OpProgram):
@@ -79,6 +81,19 @@ def flash_of(problem: Problem, side: int, target: Gpu) -> Flash:
     return Flash(down, across, rows, keys, chunk, min(-(-width // (slices * across)), 4), slices)
 
 
+def for_one_query(problem: Problem, target: Gpu) -> Flash:
+    """The shape of a group of query.cl. Each team has room for four sums of each member, or for its keys' parts."""
+    keys, size = problem.operands[1].shape[-2], problem.steps[0].accumulator.itemsize
+    own_keys, room = 32 // size, target.facts.local_bytes // size
+    down = min(target.group // TEAM, 16 if keys <= 16 * own_keys else 64, room // (own_keys * (TEAM + 6) + 4))
+    return Flash(power_below(down), TEAM, 1, own_keys, 4 * TEAM, 4, 1)
+
+
+def is_too_long_for_one_group(problem: Problem, target: Gpu) -> bool:
+    flash = for_one_query(problem, target)
+    return problem.operands[1].shape[-2] > attention.MOST_BLOCKS * flash.down * flash.own_keys
+
+
 def local_bytes(flash: Flash, itemsize: int) -> int:
     rows, keys = flash.down * flash.own_rows, flash.across * flash.own_keys
     pitches = max(flash.chunk, keys) + 4, max(flash.chunk, (flash.down > 1) * flash.across * flash.run) + 4
@@ -86,13 +101,17 @@ def local_bytes(flash: Flash, itemsize: int) -> int:
 
 
 def planned(problem: Problem, target: Gpu, side: int) -> tuple[Lowered, list[Arrangement]]:
-    lowered, flash = Lowered(problem, target), flash_of(problem, side, target)
+    is_alone = side == ONE_QUERY
+    lowered, flash = (
+        Lowered(problem, target),
+        for_one_query(problem, target) if is_alone else flash_of(problem, side, target),
+    )
     shape, views = space = attention.of(lowered)
     rank, group, step = len(shape), flash.down * flash.across, flash.across * flash.own_keys
     blocks = -(-shape[VALUE] // (flash.slices * flash.across * flash.run))
-    tiles = -(-shape[GROUP] * shape[QUERY] // (flash.down * flash.own_rows))
+    tiles = -(-shape[GROUP] * shape[QUERY] // (1 if is_alone else flash.down * flash.own_rows))
     groups, pieces = blocks * tiles * space.heads, 1
-    if side or target.splits:
+    if side in TILES or target.splits:
         # A tile has so many registers that half as many work-items fill a unit.
         wanted = target.facts.units * BUSY_ITEMS // (group * groups * (2 if side else 1))
         pieces = max(min(wanted, shape[KEY] // (step * (4 if side else 1))), 1)
@@ -116,15 +135,17 @@ def planned(problem: Problem, target: Gpu, side: int) -> tuple[Lowered, list[Arr
         4 if arranger.is_dense(program.names.index(name), axis, 4) else 1
         for name, axis in zip("qkv", along, strict=True)
     ]
-    lanes = 4 if flash.run == 4 and arranger.is_dense(0, axes[VALUE], 4) else 1
+    lanes = 4 if flash.run == 4 and not is_alone and arranger.is_dense(0, axes[VALUE], 4) else 1
     _, lane_strides, modes = arranger.vectorised(arranger.kept, lanes)
     flash = replace(
         flash,
         widths=tuple(widths),
         causal=lowered.attrs["causal"],
-        is_long=shape[KEY] > attention.MOST_BLOCKS * step * pieces,
+        is_long=not is_alone and shape[KEY] > attention.MOST_BLOCKS * step * pieces,
     )
-    variant = replace(arranger.variant("attention", lanes, 1, modes, len(nest.kept)), flash=flash)
+    variant = replace(
+        arranger.variant("query" if is_alone else "attention", lanes, 1, modes, len(nest.kept)), flash=flash
+    )
     main = Arrangement(
         launch, variant, groups, arranger.kept, arranger.reduced, lane_strides, 0, 1, blocks, tiles, pieces
     )

@@ -124,12 +124,24 @@ def attention_terms(arranged: Arrangement, flash: Flash, facts: DeviceFacts) -> 
     }
 
 
+def query_terms(arranged: Arrangement, flash: Flash, facts: DeviceFacts) -> Terms:
+    features, keys = (axis.size for axis in arranged.reduced)
+    seen, per_unit = keys_seen(arranged.kept[1].size, keys, 1, flash.causal), -(-arranged.groups // facts.units)
+    waves, loads = -(-per_unit * arranged.variant.group // BUSY_ITEMS), -(-features // flash.chunk) + 1
+    return {
+        "launches": 1,
+        "queries in turn": waves,
+        "blocks of keys in turn": waves * -(-seen // (flash.down * flash.own_keys)) * loads,
+        "key vectors of the busiest unit": per_unit * seen * loads * flash.chunk / flash.widths[1],
+    }
+
+
 def summed_terms(arrangements: Iterable[Arrangement], facts: DeviceFacts) -> Terms:
     total: dict[str, float] = {"calls": 1}
     for arranged in arrangements:
         tile, flash = arranged.variant.tile, arranged.variant.flash
         if flash:
-            terms = attention_terms(arranged, flash, facts)
+            terms = (query_terms if arranged.variant.skeleton == "query" else attention_terms)(arranged, flash, facts)
         else:
             terms = tile_terms(arranged, tile, facts) if tile else launch_terms(arranged, facts)
         for name, amount in terms.items():
