@@ -15,7 +15,7 @@ from benchmarks.overhead import per_call
 from dispatch.core.schedule import concatenated
 from dispatch.eager.executor import executable
 from dispatch.heuristics.tuning import measuring
-from examples import resnet18
+from examples import resnet18, smollm2
 
 RANDOM = np.random.default_rng(0)
 
@@ -183,7 +183,26 @@ def placement(place: str) -> None:
         )
 
 
-PARTS = {part.__name__: part for part in (chains, by_hand, planning, networks, placement)}
+def decoding(place: str) -> None:
+    """SmolLM2-135M's sizes with random weights: 128 tokens after a prompt of 512. The first have to be the CPU's."""
+    sizes = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3, "num_hidden_layers": 30}
+    config = sizes | {"rms_norm_eps": 1e-5, "rope_theta": 1e5, "max_position_embeddings": 8192, "eos_token_id": -1}
+    layer = {f"self_attn.{name}_proj": (576 if name in "qo" else 192, 576) for name in "qkvo"}
+    layer |= {"mlp.gate_proj": (1536, 576), "mlp.up_proj": (1536, 576), "mlp.down_proj": (576, 1536)}
+    layer |= dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (576,))
+    shapes = {f"layers.{n}.{name}": shape for n in range(30) for name, shape in layer.items()}
+    shapes |= {"embed_tokens": (49152, 576), "norm": (576,)}
+    weights = {f"model.{name}.weight": normal(*shape) / (1, 20)[len(shape) - 1] for name, shape in shapes.items()}
+    model, prompt, rates = smollm2.Llama(config, weights, place), [*range(512)], []
+    for _ in range(4):
+        times, tokens = zip(*[(time.perf_counter(), token) for token in model.generate(prompt, 129)], strict=True)
+        rates.append(128 / (times[-1] - times[0]))
+    if tokens[:8] != tuple(smollm2.Llama(config, weights).generate(prompt, 8)):
+        raise AssertionError("the tokens differ from the CPU's")
+    print(f"SmolLM2 decoding: {statistics.median(rates[1:]):.0f} tokens a second")
+
+
+PARTS = {part.__name__: part for part in (chains, by_hand, planning, networks, placement, decoding)}
 
 
 def main() -> None:

@@ -41,6 +41,10 @@ class Unit:
         self.places: Sequence[str] = (HOST,)
 
 
+def _has_prologue(way: Sequence[Node]) -> bool:
+    return any([node.prologue for node in way])
+
+
 def _other_layout(buffer: Buffer) -> TensorDesc | None:
     desc = buffer.desc
     if desc.blocking or desc.shape[1] == 1 or math.prod(desc.shape[2:]) == 1 or not desc.size:
@@ -90,7 +94,7 @@ class Assignment:
         self._best: dict[tuple[Any, ...], list[Step] | None] = {}
         if self.device is not None:
             self._add_transfers()
-        for unit in units:
+        for unit in units if layouts or self.device else ():
             own = [self.place_of[unit], *[self.layout_of[buffer] for buffer in unit.buffers if buffer in layouts]]
             self._add(own, lambda *values, unit=unit: self._seconds(unit, *values))
 
@@ -151,6 +155,9 @@ class Assignment:
         return self.prices.transfer(Ref(buffer, desc._replace(device=home)), self.device.name if home == HOST else HOST)
 
     def _placer(self, place: str, layouts: Mapping[Buffer, TensorDesc]) -> Any:
+        if self.device is None and not layouts:
+            return lambda ref: ref
+
         def placed(ref: Ref) -> Ref:
             buffer = ref.buffer
             if (layout := layouts.get(buffer, buffer.desc)) is not buffer.desc:
@@ -171,7 +178,7 @@ class Assignment:
         chosen = zip([buffer for buffer in unit.buffers if buffer in self.layouts], layouts, strict=True)
         placed, best, least = self._placer(place, dict(chosen)), None, math.inf
         # A prologue is seldom worth planning for all implementations, so it comes when there is a price to beat.
-        for _, way in sorted(enumerate(unit.ways), key=lambda own: any([node.prologue for node in own[1]])):
+        for way in sorted(unit.ways, key=_has_prologue) if len(unit.ways) > 1 else unit.ways:
             steps: list[Step] = []
             for node in way:
                 more = self.prices.steps(node, place, placed, least - seconds_of(steps) if node.prologue else math.inf)

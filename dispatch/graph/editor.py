@@ -9,6 +9,7 @@ from dispatch.core.desc import reshaped_strides
 from dispatch.core.op import FUNCTIONS, OPS
 from dispatch.graph.folding import Folder, can_fold
 from dispatch.graph.nodes import Buffer, Graph, Node, Ref, can_move, moved, views_of, with_homes
+from dispatch.graph.traced import Traced
 from dispatch.graph.tracer import Tracer
 from dispatch.selection.adapter import copy_step
 
@@ -62,9 +63,9 @@ class Editor(Tracer):
         own.update([new, *[moved(ref, self.homes) for ref in self.views.get(old, ())]])
         return True
 
-    def _written(self, target: Any, where: str, in_part: bool = False) -> Ref:
+    def _target(self, target: Any, where: str, in_part: bool = False) -> Traced:
         """A rule only stores a value that a dropped node would have."""
-        return self.ref_of(target)
+        return target
 
     def _is_needless(self, node: Node) -> bool:
         """Whether it is a copy or a repetition, whose readers can take the earlier value."""
@@ -88,8 +89,8 @@ class Editor(Tracer):
 
     def add(self, node: Node) -> None:
         if (old := self._replaced) is not None:
-            self._replaced, node.origin, node.names = None, old.origin, old.names if self._is_last else node.names
-            node.result = old.result if self._is_last else node.result
+            self._replaced, last = None, old if self._is_last else node
+            node = replace(node, origin=old.origin, names=last.names, result=last.result)
         if self.homes:
             node = with_homes(node, self.homes)
         if node.steps[0].family == "movement" and node.is_plain:

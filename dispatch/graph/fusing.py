@@ -91,7 +91,7 @@ def _can_grow(node: Node) -> bool:
     if OPS[step.op].takes_list and step.family == "movement" and any([ref.buffer.is_private for ref in node.operands]):
         return False
     is_effect = any([ref.buffer.is_mutable for ref in node.outputs])
-    has_views = any([own.viewed is not None for own in node.steps])
+    has_views = len(node.steps) > 1 and any([own.viewed is not None for own in node.steps])
     return not (is_effect or has_views or node.further or node.updates) and node.origin.is_free and result.desc.size > 0
 
 
@@ -102,7 +102,8 @@ def _is_checked(node: Node) -> bool:
 
 
 class _Fuser:
-    def __init__(self) -> None:
+    def __init__(self, has_writes: bool) -> None:
+        self.has_writes = has_writes
         self.regions: list[Region] = []
         self.region_of: dict[Buffer, Region] = {}
         #: For each group of mutable buffers, the nodes that have read it since it was last written.
@@ -247,7 +248,7 @@ class _Fuser:
                 self.region_of[reader.result.buffer].is_open = False
             while ref.buffer.is_external and self.checking:
                 self.region_of[self.checking.pop().result.buffer].is_open = False
-        if any([OPS[step.op].ranges for step in node.steps]) and _is_checked(node):
+        if self.has_writes and _is_checked(node):
             self.checking.append(node)
 
 
@@ -268,7 +269,7 @@ def _are_siblings(first: Region, second: Region) -> bool:
 
 def regions_of(nodes: Sequence[Node]) -> list[Region]:
     """In the order in which they run."""
-    fuser = _Fuser()
+    fuser = _Fuser(any([ref.buffer.is_external for node in nodes for ref in node.outputs]))
     for position, node in enumerate(nodes):
         fuser.add(node, position)
     regions: list[Region] = []

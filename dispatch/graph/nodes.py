@@ -6,6 +6,7 @@ and a node that writes one keeps its place among the nodes that read it.
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from dispatch.selection.forcing import Policy, Scope
 # The kinds of buffer. A captured one is an array or tensor that the function found by itself.
 ARGUMENT, CAPTURED, CONSTANT, TEMPORARY = "argument", "captured", "constant", "temporary"
 
+_BUFFER = attrgetter("buffer")
 #: Forcing one of these families leaves a graph free to change, as each has kernels for all ops and post-ops.
 _COMPILED = frozenset(backend.name for backend in BACKENDS[1:])
 
@@ -144,28 +146,21 @@ class Node(Struct, eq=False):
     #: An operand, and the node that computes it as it is loaded.
     prologue: "tuple[int, Node] | None" = None
 
-    @property
-    def op(self) -> str:
-        return self.steps[0].op
+    # These follow from the above.
+    op: str = ""
+    #: The indices of the operands that it writes.
+    written: Sequence[int] = ()
+    inputs: Sequence[Ref] = ()
+    outputs: Sequence[Ref] = ()
 
-    @property
-    def written(self) -> Sequence[int]:
-        """The indices of the operands that it writes."""
-        steps = self.steps
-        return steps[0].writes if len(steps) == 1 else [index for step in steps for index in step.writes]
-
-    @property
-    def outputs(self) -> list[Ref]:
-        return [*[self.operands[index] for index in self.written], self.result]
-
-    @property
-    def inputs(self) -> Sequence[Ref]:
-        if not (written := self.written) and not self.prologue:
-            return self.operands
-        if self.prologue:
-            written = [*written, self.prologue[0]]
-        own = [ref for index, ref in enumerate(self.operands) if index not in written]
-        return [*own, *self.prologue[1].operands] if self.prologue else own
+    def __post_init__(self) -> None:
+        steps, operands = self.steps, self.operands
+        self.op, self.inputs, self.outputs = steps[0].op, operands, (self.result,)
+        self.written = steps[0].writes if len(steps) == 1 else [index for step in steps for index in step.writes]
+        if self.written or self.prologue:
+            index, before = (self.prologue[0], self.prologue[1].operands) if self.prologue else (-1, ())
+            self.inputs = [*[ref for n, ref in enumerate(operands) if n not in self.written and n != index], *before]
+            self.outputs = [*[operands[n] for n in self.written], self.result]
 
     @property
     def is_plain(self) -> bool:
@@ -228,7 +223,7 @@ def moved(ref: Ref, homes: dict[Buffer, Ref]) -> Ref:
 
 def with_homes(node: Node, homes: dict[Buffer, Ref]) -> Node:
     refs = (*node.operands, node.result)
-    if any([ref.buffer in homes for ref in refs]):
+    if not homes.keys().isdisjoint(map(_BUFFER, refs)):
         node = node.with_refs([moved(ref, homes) for ref in refs])
     if node.prologue:
         node = replace(node, prologue=(node.prologue[0], with_homes(node.prologue[1], homes)))

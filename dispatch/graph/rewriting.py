@@ -27,7 +27,7 @@ def rewrite(graph: Graph, constants: dict[Buffer, Ref]) -> Folder:
             if node in groups:
                 weights.merge(editor, groups[node])
             if node not in editor.dropped:
-                editor.append(with_homes(node, editor.homes))
+                editor.nodes.append(with_homes(node, editor.homes))
         graph.nodes = _kept(editor)
 
     needed = {ref.buffer: None for node in graph.nodes for ref in node.operands if ref.buffer.kind == CONSTANT}

@@ -107,17 +107,24 @@ class Tracer:
         names = tuple([step.op for step in problem.steps])
         return _Call(problem, self._origins.setdefault(origin, origin), names, converters)
 
-    def _written(self, target: Any, where: str, in_part: bool = False) -> Ref:
+    def _new(self, desc: TensorDesc, operands: list[Any]) -> Traced:
+        buffer = Buffer(desc)
+        if desc.device != HOST and all([ref is True or ref.desc.device == HOST for ref in operands]):
+            buffer.place = desc.device  # The op was told to make it there.
+        return Traced(desc, Cell(buffer, self))
+
+    def _target(self, target: Any, where: str, in_part: bool = False) -> Traced:
+        """An array comes back traced, as NumPy would compute with its values from before the write."""
         ref = self.ref_of(target)
         buffer = ref.buffer
         if buffer.kind == TEMPORARY and ref.covers and not in_part:
             # All views see the new values, and the nodes so far keep the old.
             target.data.buffer = Buffer(buffer.desc)
             target.data.buffer.place = buffer.place
-            return target.ref
-        overlap.check_writable(where, buffer.value)
-        buffer.is_mutable = True
-        return ref
+        else:
+            overlap.check_writable(where, buffer.value)
+            buffer.is_mutable = True
+        return target if type(target) is Traced else self.traced(ref)
 
     def record(self, key: Hashable, describe: Callable[[], Descriptor], values: list[Any], out: Any) -> Any:
         if len(self.nodes) == MOST_NODES:
@@ -139,28 +146,21 @@ class Tracer:
             except ComparedBeyondRange:
                 return self._record(self._call(describe(), within_range(problem, index, values)), describe, values, out)
         written = problem.outputs[:-1]
-        refs: list[Any] = [numbers.get(n) or (n in written or self.ref_of(value)) for n, value in enumerate(values)]
-        if is_in_place := out is None and OPS[problem.op].updates:
-            out = values[0]
-        targets = out if type(out) is tuple else [out] * (1 + problem.further)
-        targets = [
-            self.traced(Buffer(desc).whole) if target is None else target
+        refs: list[Any] = [numbers.get(n) or n in written or self.ref_of(value) for n, value in enumerate(values)]
+        is_in_place = out is None and OPS[problem.op].updates
+        targets = out if type(out) is tuple else [values[0] if is_in_place else out] + [None] * problem.further
+        made = [
+            self._new(desc, refs) if target is None else self._target(target, f"{problem.op}: out", is_in_place)
             for target, desc in zip(targets, problem.results, strict=True)
         ]
-        if written:
-            refs += targets[1:]
-            for index in written:
-                target = values[index] if index < len(values) else refs[index]
-                refs[index] = self._written(target, f"{problem.op}: {problem.name_of(index)[1]}")
-        result = targets[0].ref if out is None else self._written(targets[0], f"{problem.op}: out", is_in_place)
-        if out is None and not any([ref.desc.device != HOST for ref in refs]) and result.desc.device != HOST:
-            result.buffer.place = result.desc.device
-        node = Node(
-            problem.steps, refs, result, call.origin, call.names, problem.asked_dtype, problem.further, problem.updates
+        refs += [own.ref for own in made[1:]]
+        for index in written:
+            if index < len(values):
+                refs[index] = self._target(values[index], f"{problem.op}: {problem.name_of(index)[1]}").ref
+        steps, result = problem.steps, made[0].ref
+        self.add(
+            Node(steps, refs, result, call.origin, call.names, problem.asked_dtype, problem.further, problem.updates)
         )
-        self.add(node)
-        # NumPy would compute with an array's values from before the write.
-        made = [own if type(own) is Traced else self.traced(self.ref_of(own)) for own in targets]
         return tuple(made) if problem.further else made[0]
 
     def add(self, node: Node) -> None:

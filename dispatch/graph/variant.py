@@ -53,8 +53,9 @@ class Variant:
         self.lock = (
             _thread.RLock() if any([own.kind == CAPTURED and own.is_mutable for own in graph.externals]) else None
         )
+        self._building = _thread.RLock()
         self._folder = rewrite(graph, captured.constants)
-        self._tree, self._graph = captured.tree, graph
+        self._tree, self._results = captured.tree, graph.results
         self._planner: Planner | None = Planner(graph, captured.home)
         self.plan, self._wanted = self._planner.plan(name), self._planner.wanted
         self.is_moved = self._planner.prices.device is None and any([step.place != HOST for step in self.plan.steps])
@@ -68,6 +69,11 @@ class Variant:
 
     @cached_property
     def built(self) -> tuple[Replay, Getter]:
+        """By one thread, as building changes the plan's descriptors."""
+        with self._building:
+            return vars(self).get("built") or vars(self).setdefault("built", self._build())
+
+    def _build(self) -> tuple[Replay, Getter]:
         """A fused step may turn out to be too much for a device's kernel. The function is then planned without it."""
         banned: set[Problem] = set()
         plan, planner = self.plan, self._planner
@@ -82,11 +88,15 @@ class Variant:
                 banned.add(step.problem)
                 plan = planner.plan(self.name, banned)
         self.plan, self._planner = plan, None
+        # Through its writer, a buffer would keep all nodes.
+        for step in plan.steps:
+            for ref in filter(None, step.refs):
+                ref.buffer.writer = None
         return replay, self._getter(self._tree, replay)
 
     def _getter(self, tree: Any, replay: Replay) -> Getter:
         if type(tree) is Returned:
-            return self._tensor_getter(self._graph.results[tree.number], replay)
+            return self._tensor_getter(self._results[tree.number], replay)
         if not trees.is_container(tree):
             return lambda buffers: tree
         rebuild, getters = trees.rebuilder(tree), [self._getter(child, replay) for child in trees.children(tree)]
