@@ -1,6 +1,7 @@
 """Compiled functions: python -m benchmarks.graphs [--gpu] [PART ...]"""
 
 import argparse
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -25,7 +26,10 @@ def normal(*shape: int, place: str = "cpu", dtype: str = "float32") -> Any:
 
 
 def raced(**calls: Callable[[], Any]) -> dict[str, float]:
-    return measuring.race(calls, rounds=25)
+    """The median of bursts of about 2 ms. The calls take turns."""
+    counts = {name: math.ceil(0.002 / min(measuring.burst(call, 1) for _ in range(3))) for name, call in calls.items()}
+    rounds = [{name: measuring.burst(call, counts[name]) for name, call in calls.items()} for _ in range(25)]
+    return {name: statistics.median(times[name] for times in rounds) for name in calls}
 
 
 def chains(place: str) -> None:

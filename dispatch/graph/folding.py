@@ -3,7 +3,7 @@
 import contextvars
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ class Recipe:
     def __init__(self, node: Node, sources: Sequence[Any]) -> None:
         self.sources, self.views = sources, [(ref.desc, ref.offset) for ref in node.operands]
         self.whole, result = (ref.desc._replace(device=HOST) for ref in (node.result.buffer.whole, node.result))
+        self.desc = self.whole.like(self.whole.shape, self.whole.dtype, HOST)._replace(constant=True)
         operands = tuple([desc._replace(constant=False) for desc, _ in self.views])
         self.problem = Problem(node.steps, operands, result, precision=node.origin.scope[0])
         self.excluded = node.origin.policy.excluded
@@ -82,9 +83,18 @@ class Folder:
         if (recipe := _recipes.get(key)) is None:
             sources = [self.recipes.get(ref.buffer, ref.buffer.value) for ref in node.operands]
             recipe = _recipes.setdefault(key, Recipe(node, sources))
-        buffer = Buffer(whole.like(whole.shape, whole.dtype, HOST)._replace(constant=True), CONSTANT)
-        self.recipes[buffer] = recipe
+        return self._buffer(recipe)
+
+    def _buffer(self, recipe: Recipe) -> Ref:
+        self.recipes[buffer := Buffer(recipe.desc, CONSTANT)] = recipe
         return buffer.whole
+
+    def remembered(self, name: Hashable, constants: Sequence[Ref], fold: Callable[[], Ref]) -> Ref:
+        """What `fold` makes of these constants. A later plan finds it by its name, and need not call the op."""
+        if recipe := _recipes.get(key := (name, *map(self._identity, constants))):
+            return self._buffer(recipe)
+        _recipes[key] = self.recipes[(ref := fold()).buffer]
+        return ref
 
     def fill(self, buffer: Buffer) -> None:
         if buffer.value is None:

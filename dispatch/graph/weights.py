@@ -100,7 +100,11 @@ def sharing_a_factor(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
             (x, weights, *offset), result = node.operands, node.result
             # A large product is better off with its own epilogue.
             is_free = result.buffer.is_private and (result.buffer not in finished or result.desc.size <= SMALL)
-            is_usual = weights.desc.ndim == 2 and result.desc is result.buffer.desc and result.desc.size
+            # Joining weights that are broadcast would take more memory than they do.
+            is_usual = all([ref.desc.size <= ref.buffer.desc.size for ref in node.operands[1:]])
+            is_usual = (
+                is_usual and weights.desc.ndim == 2 and result.desc is result.buffer.desc and result.desc.size > 0
+            )
             if is_free and is_usual and all([ref.desc.shape == result.desc.shape[-1:] for ref in offset]):
                 types = tuple([ref.desc.dtype for ref in (*node.operands, result)])
                 groups.setdefault((node.op, x, types, node.origin, x.buffer.is_mutable and node.epoch), []).append(node)
@@ -122,12 +126,12 @@ def merge(editor: Editor, group: Sequence[Node]) -> None:
     group = [*filter(is_free, group)]
     if len(group) < 2:
         return
-    weights, *offset = (
-        editor.call(
-            first, "concatenate", [node.operands[n] for node in group], axis=int(n == 1 and first.op == "matmul")
-        )
-        for n in range(1, len(first.operands))
-    )
+
+    def side_by_side(index: int, axis: int) -> Ref:
+        parts = [node.operands[index] for node in group]
+        return editor.folder.remembered(axis, parts, lambda: editor.call(first, "concatenate", parts, axis=axis))
+
+    weights, *offset = (side_by_side(n, int(n == 1 and first.op == "matmul")) for n in range(1, len(first.operands)))
     whole, start = editor.call(first, first.op, first.operands[0], weights, *offset), 0
     editor.nodes[-1].names = tuple([name for node in group for name in node.names])
     for node in group:

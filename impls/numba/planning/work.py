@@ -12,8 +12,6 @@ from dispatch.impls.ir.program import Program, operations
 from dispatch.impls.lowering.views import volume
 from dispatch.impls.numba.planning.arrange import DENSE, EACH_ELEMENT, FIXED, STRIDED, TRANSPOSED, Arrangement, Variant
 
-#: Loading a sum and a bias, adding them, and a relu.
-USUAL_OPERATIONS = 5
 #: The terms of a product's epilogue that a map has too, and their names there.
 MAP_TERMS = {"epilogue operations": "vector operations", "library calls": "library calls"}
 
@@ -82,11 +80,11 @@ def amounts_of(arranged: Arrangement) -> dict[str, float]:
 
 
 def epilogue_amounts(arranged: Arrangement) -> dict[str, float]:
-    """The first few operations on an output come with every product, so their rate says little about the others."""
+    """Storing a sum comes with every product. What the bias and the post-ops add to that is a term of its own."""
     amounts, each = amounts_of(arranged), _per_element(arranged.launch.program, arranged.variant)[0]
-    if each > USUAL_OPERATIONS:
-        amounts["epilogue operations"] = amounts["vector operations"] * (1 - USUAL_OPERATIONS / each)
-        amounts["vector operations"] *= USUAL_OPERATIONS / each
+    if each > 1:
+        amounts["epilogue operations"] = amounts["vector operations"] * (1 - 1 / each)
+        amounts["vector operations"] /= each
     return amounts
 
 
