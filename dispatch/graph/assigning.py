@@ -180,13 +180,15 @@ class Assignment:
         # A prologue is seldom worth planning for all implementations, so it comes when there is a price to beat.
         for way in sorted(unit.ways, key=_has_prologue) if len(unit.ways) > 1 else unit.ways:
             steps: list[Step] = []
+            seconds = 0.0
             for node in way:
-                more = self.prices.steps(node, place, placed, least - seconds_of(steps) if node.prologue else math.inf)
-                if more is None or seconds_of(steps := steps + more) > least:
+                more = self.prices.steps(node, place, placed, least - seconds if node.prologue else math.inf)
+                if more is None or (seconds := seconds + seconds_of(more)) > least:
                     break
+                steps += more
             else:
-                if best is None or (seconds_of(steps), len(steps)) < (least, len(best)):
-                    best, least = steps, seconds_of(steps)
+                if best is None or (seconds, len(steps)) < (least, len(best)):
+                    best, least = steps, seconds
         self._best[key] = best
         return best
 

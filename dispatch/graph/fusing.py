@@ -34,7 +34,10 @@ class Region:
         self.steps, self.refs = _steps(node), {*node.operands}
 
     def written(self, buffer: Buffer) -> Ref | None:
-        return next((node.result for node in reversed(self.nodes) if node.result.buffer is buffer), None)
+        for node in reversed(self.nodes):
+            if node.result.buffer is buffer:
+                return node.result
+        return None
 
     def has_room(self, other: "Region") -> bool:
         if self.steps + other.steps >= MAX_STEPS:

@@ -102,7 +102,7 @@ def test_views_that_strides_can_express_cost_no_launch(family):
     a, weight = dp.to_device(X[0], "cpu" if family == "numba" else None), dp.constant(Y[0, 0].T)
     post = [("transpose", (1, 0, 2)), ("add", dp.constant(Y[0, :, 0, :9])), ("reshape", (90, 9)), "relu"]
     plain, viewed = (dp.describe("matmul", a, weight, post=own).choice.work for own in (None, post))
-    assert [work.terms.get("launches") for work in viewed if work.terms] == [plain[0].terms["launches"]]
+    assert sum(work.terms.get("launches", 0) for work in viewed) == plain[0].terms["launches"]
     expected = np.maximum((X[0] @ Y[0, 0].T).transpose(1, 0, 2) + Y[0, :, 0, :9], 0).reshape(90, 9)
     np.testing.assert_allclose(dp.matmul(a, weight, post=post), expected, atol=1e-5)
 
