@@ -103,6 +103,10 @@ class Device(ABC):
         """A native call with these launches in it, made safe to call: with the device's lock, and errors raised."""
 
     @abstractmethod
+    def chained(self, launches: Sequence[DeviceLaunch]) -> Sequence[DeviceLaunch]:
+        """Launches that do the same, where small ones in a row have become one. That may build kernels."""
+
+    @abstractmethod
     def release_idle(self) -> None:
         """Release the memory that is kept for later tensors."""
 

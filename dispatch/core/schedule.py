@@ -57,6 +57,8 @@ class DeviceLaunch(Struct, frozen=True):
     updates: bool = False
     #: What has to live as long as the launch.
     owner: Any = None
+    #: If one work-group could do all of it, what its device needs to know for `Device.chained`.
+    small_map: Any = None
 
 
 class Transfer(Struct, frozen=True):

@@ -7,6 +7,7 @@ from typing import Any
 
 from dispatch.core import arrays
 from dispatch.core.desc import HOST, contiguous
+from dispatch.core.device import Device
 from dispatch.core.dtypes import U8
 from dispatch.core.schedule import Action, Callback, Check, DeviceLaunch, Schedule, Transfer
 from dispatch.impls.backends import NATIVE
@@ -16,12 +17,15 @@ from dispatch.tensor import devices, transfers
 Run = Callable[[list[Any]], Any]
 
 
-def executable(schedule: Schedule) -> Run:
-    """A function of the schedule's arguments, which several threads may call at once."""
+def executable(schedule: Schedule, chains: bool = False) -> Run:
+    """A function of the schedule's arguments, which several threads may call at once.
+
+    With `chains`, a device may make one launch of several.
+    """
     descs = schedule.descs
     # Temporaries that stand for the caller's own arrays on a device. Each may be that very memory.
     lent, steps = _stand_ins(schedule)
-    runs = _runs(schedule, steps)
+    runs = _runs(schedule, steps, chains)
     if len(runs) == 1 and len(descs) == schedule.arguments and not schedule.device_scratch_bytes:
         return runs[0]
     providers: list[tuple[int, Run]] = [
@@ -120,11 +124,11 @@ def _is_native(step: Action) -> bool:
     return step.flagged if type(step) is Check else type(step) is not Transfer and type(step) is not Callback
 
 
-def _runs(schedule: Schedule, steps: Sequence[Action]) -> list[Run]:
+def _runs(schedule: Schedule, steps: Sequence[Action], chains: bool) -> list[Run]:
     runs = []
     for is_native, group in itertools.groupby(steps, _is_native):
         own = list(group)
-        runs += [_native(schedule, own)] if is_native else [_in_python(schedule, step) for step in own]
+        runs += [_native(schedule, own, chains)] if is_native else [_in_python(schedule, step) for step in own]
     return runs
 
 
@@ -136,11 +140,17 @@ def _in_python(schedule: Schedule, step: Action) -> Run:
     return lambda buffers: function(*[buffers[n] for n in numbers])
 
 
-def _native(schedule: Schedule, steps: Sequence[Action]) -> Run:
+def _chained(steps: Sequence[Any], device: Device) -> list[Action]:
+    groups = itertools.groupby(steps, type)
+    return [step for kind, own in groups for step in (device.chained([*own]) if kind is DeviceLaunch else own)]
+
+
+def _native(schedule: Schedule, steps: Sequence[Action], chains: bool) -> Run:
     if launches := [step for step in steps if type(step) is DeviceLaunch]:
         (name,) = {launch.device for launch in launches}
         device = devices.find(name)
-        native = device.queueing(NATIVE.bind(steps, schedule, device), launches, schedule.descs)
+        native = NATIVE.bind(_chained(steps, device) if chains else steps, schedule, device)
+        native = device.queueing(native, launches, schedule.descs)
     else:
         native = NATIVE.bind(steps, schedule)
     if not (checks := [_in_python(schedule, step) for step in steps if type(step) is Check]):

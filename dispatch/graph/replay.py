@@ -93,7 +93,7 @@ class Replay:
             priced.descriptor.forget_all_but(priced.candidate)
         #: Whether the next call may include compiling.
         self.cold = len(loaded_kernels) > known or any([type(a) is Callback for own in self.actions for a in own])
-        self.kernel = self._executable(self._with_pauses())
+        self.kernel = self._executable(self._with_pauses(), chains=True)
         del self._entries, self._checked
 
     def _arena_with_room(self) -> tuple[str, int] | None:
@@ -222,9 +222,10 @@ class Replay:
             seconds += step.seconds
         return actions
 
-    def _executable(self, actions: Sequence[Action]) -> Run:
+    def _executable(self, actions: Sequence[Action], chains: bool = False) -> Run:
         device_scratch = self._device_scratch if DeviceLaunch in map(type, actions) and not self._scratch_arena else 0
-        return executable(Schedule(self.descs, len(self.descs), actions, (), self._host_scratch, device_scratch))
+        schedule = Schedule(self.descs, len(self.descs), actions, (), self._host_scratch, device_scratch)
+        return executable(schedule, chains)
 
     @cached_property
     def _each(self) -> list[_Watched]:

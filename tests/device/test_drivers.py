@@ -199,6 +199,31 @@ def test_launches_are_native_and_have_events_only_when_timed(cl, intercept, own_
     assert events == [False, True, False]
 
 
+@pytest.mark.parametrize("features", [64, 170])
+def test_small_maps_in_a_row_are_one_launch_of_a_plan(cl, intercept, own_queue, features):
+    """Each reads what other work-items of the one before have stored. With 170 features some have two groups."""
+    launches = []
+    intercept("clEnqueueNDRangeKernel", 9, lambda *args: launches.append(args))
+
+    def step(x, angles, cache, position):
+        dp.index_copy(cache, 0, position, dp.rope(x, angles[0], angles[1])[None, ::-1, ::-1])
+        return dp.take(cache, position, axis=0)
+
+    random, compiled = np.random.default_rng(0), dp.compile(step)
+    given = [random.standard_normal(shape, np.float32) for shape in ((3, features), (2, 3, features // 2))]
+    given += [np.zeros((4, 3, features), np.float16), np.array([2])]
+    tensors = [dp.to_device(own, own_queue) for own in given]
+    with dp.force("reference"):
+        expected = step(*given)
+    np.testing.assert_allclose(compiled(*tensors), expected, rtol=1e-3)
+    np.testing.assert_allclose(tensors[2], given[2], rtol=1e-3)
+    launches.clear()
+    spoilt = compiled(*tensors[:3], dp.to_device(np.array([4]), own_queue))
+    assert len(launches) == 1 < len(compiled.describe(*tensors).steps)
+    with pytest.raises(IndexError):
+        np.asarray(spoilt)
+
+
 @pytest.mark.parametrize("limit", [128, 32])
 def test_kernels_that_are_held_to_smaller_groups_than_the_device(cl, intercept, own_queue, monkeypatch, limit):
     intercept(

@@ -103,6 +103,8 @@ def test_the_same_for_one_query_in_a_large_group_and_for_compiled_functions(simu
         weight = dp.constant(np.ones((5, 100), np.float32))
         function = dp.compile(lambda x: dp.linear(dp.rms_norm(x), weight), device="simulator")
         assert np.allclose(function(np.ones((1, 100), np.float32)), 100)
+        function = dp.compile(lambda x, at: dp.take(dp.take(x, at)[::-1], at), device="simulator")
+        assert (function(np.arange(300, dtype=np.int32), np.arange(300)) == np.arange(300)[::-1]).all()
         """,
         OCLGRIND_MAX_WGSIZE=512,
     )

@@ -27,6 +27,7 @@ from dispatch.impls.opencl.planning.arrange import (
 from dispatch.impls.opencl.planning.attention import FlashProgram
 from dispatch.impls.opencl.planning.sizes import declarations
 
+FAULT_PARAMETERS = ["global int *faults", "const uint own_fault"]
 _WORDS = {1: "uchar", 2: "ushort", 4: "uint", 8: "uint2", 16: "uint4"}
 
 
@@ -84,7 +85,7 @@ class Writer:
             f"global {'' if slots[n].use == 'store' else 'const '}{c_type(slots[n].dtype)} *p{n}" for n in self.memory
         ]
         shape = "constant Shape *sizes" if self.variant.large else "const Shape shape"
-        fault = ["global int *faults", "const uint own_fault"] * ("checked" in self.program.ops)
+        fault = FAULT_PARAMETERS * ("checked" in self.program.ops)
         members = [
             f"VECTOR({c_type(slots[n].dtype)}, LANES, {_words(slots[n].dtype.itemsize, lanes)}) x{n};"
             for n in self.memory
@@ -381,6 +382,12 @@ class Writer:
         types = f"typedef {c_type(accumulator)} T;\ntypedef {c_type(accumulator)}4 T4;"
         factors = [types, self._factor("A", tile.a, accumulator), self._factor("B", tile.b, accumulator)]
         return header + fill("tile", **self.frame(), **self.store_pass("item"), factors=factors)
+
+
+def divides_exactly(program: Program) -> bool:
+    """Whether its kernel is to be built with correctly rounded division and square roots."""
+    ops = program.ops
+    return "div" in ops or "fmod" in ops or ("sqrt" in ops and not program.stages)
 
 
 def kernel_source(program: Program, variant: Variant) -> str:

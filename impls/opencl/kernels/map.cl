@@ -14,10 +14,16 @@ typedef struct {
     $members
 } Item;
 
+// With CHAINED it is a part of chain.cl.
+#ifdef CHAINED
+INLINE void run(const uint group, $parameters) {
+#else
 KERNEL run($parameters) {
+    const uint group = get_group_id(0);
+#endif
     $prologue
-    const uint first = get_group_id(0) * shape.piece + get_local_id(0);
-    const uint end = min(shape.rows, (uint)(get_group_id(0) + 1) * shape.piece);
+    const uint first = group * shape.piece + get_local_id(0);
+    const uint end = min(shape.rows, (group + 1) * shape.piece);
     if (first >= end) return;
 
     Place corner = {{0}};

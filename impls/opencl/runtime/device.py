@@ -20,7 +20,7 @@ from dispatch.core.locks import after_fork, cached_property, fork_safe_lock
 from dispatch.core.pool import Pool
 from dispatch.core.schedule import DeviceLaunch
 from dispatch.core.table import words
-from dispatch.impls.opencl.runtime import faults, internals, programs, traces
+from dispatch.impls.opencl.runtime import chaining, faults, internals, programs, traces
 from dispatch.impls.opencl.runtime.programs import Compiled
 from dispatch.impls.opencl.runtime.staging import Staging
 
@@ -334,6 +334,9 @@ class OpenClDevice(Device):
             return status
 
         return queue
+
+    def chained(self, launches: Sequence[DeviceLaunch]) -> Sequence[DeviceLaunch]:
+        return chaining.chained(launches, self.compiled, self.device.max_parameter_size)
 
     @_reported
     def _watching(self, native: NativeCall, buffers: list[Any], traffic: _Traffic, checks: bool) -> int | None:

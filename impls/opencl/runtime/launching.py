@@ -12,6 +12,7 @@ from dispatch.impls.lowering.lowered import Launches, Packing
 from dispatch.impls.opencl.codegen import source
 from dispatch.impls.opencl.planning import arrange
 from dispatch.impls.opencl.planning.arrange import NUMBER, Arrangement, Gpu, Variant
+from dispatch.impls.opencl.runtime.chaining import is_small_map
 from dispatch.impls.opencl.runtime.device import OpenClDevice
 from dispatch.impls.opencl.runtime.programs import Compiled
 
@@ -24,8 +25,7 @@ class GroupTooLarge(Exception):
 
 
 def _compiled(device: OpenClDevice, program: Program, variant: Variant) -> Compiled:
-    ops = program.ops
-    exact = "div" in ops or "fmod" in ops or ("sqrt" in ops and not program.stages)
+    exact = source.divides_exactly(program)
     registers = LARGE_TILE_REGISTERS if variant.tile and variant.tile.item > 4 else 0
     return device.compiled((program.digest, variant), partial(source.kernel_source, program, variant), exact, registers)
 
@@ -73,6 +73,7 @@ def _launch(device: OpenClDevice, arranged: Arrangement) -> DeviceLaunch:
         "checked" in launch.program.ops,
         "scatter" in launch.program.ops,
         owner,
+        (launch.program, variant) if is_small_map(arranged) else None,
     )
 
 
