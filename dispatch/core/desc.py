@@ -17,6 +17,7 @@ BLOCKS = {"nc4hw4": 4, "nc8hw8": 8, "nc16hw16": 16, "nhwc4": 4}
 LAYOUTS = ("nchw", "nhwc", *BLOCKS)
 
 Shape = tuple[int, ...]
+_ONLY_INT = frozenset({int})
 
 
 def integer(value: Any, where: str) -> int:
@@ -31,6 +32,8 @@ def integers(value: Any, where: str) -> Shape:
     """One integer or a sequence of them, as a tuple."""
     if type(value) is int:
         return (value,)
+    if type(value) is tuple and _ONLY_INT.issuperset(map(type, value)):
+        return value
     items = value.tolist() if isinstance(value, np.ndarray) else value
     return tuple([integer(item, where) for item in (items if isinstance(items, tuple | list | range) else (items,))])
 
@@ -195,6 +198,10 @@ class TensorDesc(_Fields):
         reaches = [(size - 1) * stride for size, stride in zip(raw.shape, raw.strides, strict=True)]
         total, spread = sum(reaches), sum(map(abs, reaches))
         return (total - spread) // 2, (total + spread) // 2 + 1
+
+    def viewed(self, shape: Shape, strides: Shape) -> "TensorDesc":
+        """Another view of the same memory."""
+        return tuple.__new__(TensorDesc, (shape, self.dtype, strides, *self[3:]))
 
     def strides_over(self, shape: Shape) -> Shape:
         """Its strides along the axes of a shape that it broadcasts to."""

@@ -92,8 +92,11 @@ class BaseImplementation(ABC):
         """The terms in groups, each with the name and the revision of the coefficients that price it."""
         return [(self.priced_as(problem), self.revision, terms)]
 
-    def floors(self, op: str) -> Sequence[Floor]:
-        """A floor for each name that `priced_as` can give. One whose floor is above the best price is never planned."""
+    def floors(self, op: str, itemsize: int) -> Sequence[Floor]:
+        """A floor for each name that `priced_as` can give. One whose floor is above the best price is never planned.
+
+        `itemsize` is that of the type in which the op does its arithmetic.
+        """
         return ()
 
     @abstractmethod

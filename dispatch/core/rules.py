@@ -161,10 +161,10 @@ class Range(Struct, frozen=True):
     dtype: np.dtype | None = None
 
     def check(self, values: Any) -> None:
-        extremes = (values,)
+        extremes = [values]
         if isinstance(values, np.ndarray):
             values = values if self.dtype is None else values.astype(self.dtype, copy=False)
-            extremes = (values.min().item(), values.max().item()) if values.size else ()  # type: ignore[assignment]
+            extremes = [values.min().item(), values.max().item()] if values.size > 1 else values.ravel().tolist()
         for value in extremes:
             if not self.low <= value <= self.high:
                 raise self.error(value)

@@ -1,6 +1,7 @@
 """The path of every call: a key, a look-up in the primitive cache, and on a miss, a descriptor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from numpy import ndarray
@@ -79,19 +80,21 @@ def call(op: Op, operands: Sequence[Any], attrs: Sequence[Any], post: Any, dtype
     if type(impl) is Describing:
         problem = resolve(requests, dtype, target)
         return Descriptor(problem, impl.impl, checked_numbers(problem, requests))
-    if any([type(value) is TensorDesc for value in _tensors(values, target)]):
-        raise TypeError(f"{op.name}: a TensorDesc has no values, so only describe takes one")
+    describe = partial(_described, requests, dtype, values, target, impl)
     if (recorder := tracing.recorder.get()) is not None:
-        return recorder.record(tuple(key), lambda: Descriptor(resolve(requests, dtype, target), impl), values, target)
-    result = _miss(requests, dtype, target, impl, key, values).observed(values, target)
+        return recorder.record(tuple(key), describe, values, target)
+    result = _miss(op, describe, key, values, target).observed(values, target)
     return result if out is None else out
 
 
 def _unusual(op: Op, operands: Sequence[Any], value: Any, key: list[Any]) -> Any:
     """Add an operand of another type to the key, and give it as an array, a tensor or a number."""
+    if isinstance(value, Stored):
+        key.append((type(value), value.desc))
+        return value
     if type(value) is Bfloat16Array:
         value = value.view(ndarray)
-    elif not isinstance(value, Stored):
+    else:
         place = [other is value for other in operands].index(True)
         value = coerce(value, f"{op.name}: {op.operand_names(len(operands))[place]}")
     key += (value.shape, value.strides, value.dtype) if type(value) is ndarray else (_token(value),)
@@ -118,10 +121,16 @@ def _tensors(values: list[Any], out: Any) -> tuple[Any, ...]:
     return *values, *(out if type(out) is tuple else [out])
 
 
-def _miss(requests: list[Request], dtype: Any, out: Any, impl: Any, key: list[Any], values: list[Any]) -> Primitive:
+def _described(requests: list[Request], dtype: Any, values: list[Any], out: Any, impl: Any) -> Descriptor:
+    if TensorDesc in map(type, _tensors(values, out)):
+        raise TypeError(f"{requests[0].op.name}: a TensorDesc has no values, so only describe takes one")
+    return Descriptor(resolve(requests, dtype, out), impl)
+
+
+def _miss(op: Op, describe: Callable[[], Descriptor], key: list[Any], values: list[Any], out: Any) -> Primitive:
     for value in _tensors(values, out):
-        tracing.refuse_traced(value, requests[0].op.name)
+        tracing.refuse_traced(value, op.name)
     generation = cache.generation
-    primitive = Primitive(Descriptor(resolve(requests, dtype, out), impl), values, out)
+    primitive = Primitive(describe(), values, out)
     cache.store(tuple(key), primitive, generation)
     return primitive

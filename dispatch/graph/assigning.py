@@ -6,6 +6,7 @@ The cost of a region, for each choice, is that of its best way to fuse with the 
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,9 @@ import numpy as np
 from dispatch.core.desc import HOST, TensorDesc, layout_strides
 from dispatch.core.device import Device
 from dispatch.graph import solver
-from dispatch.graph.nodes import CONSTANT, TEMPORARY, Buffer, Node, Ref, can_move, views_of
+from dispatch.graph.nodes import CONSTANT, TEMPORARY, Buffer, Node, Ref, buffer_of, can_move, views_of
 from dispatch.graph.plan import Step
-from dispatch.graph.pricing import Prices, seconds_of
+from dispatch.graph.pricing import Placer, Prices, seconds_of
 from dispatch.graph.solver import Cost
 from dispatch.tensor import ALIGNMENT
 
@@ -23,6 +24,7 @@ from dispatch.tensor import ALIGNMENT
 MOST_LAYOUTS = 4
 #: Where a buffer is written, and whether it is then copied to the other place.
 State = tuple[str, bool]
+_PROLOGUE = attrgetter("prologue")
 
 
 class Unit:
@@ -37,12 +39,12 @@ class Unit:
             ref for node in ways[0] for ref in node.inputs if ref.buffer not in writes or ref.buffer.is_mutable
         ]
         #: A part of a whole may be read where another is written.
-        self.buffers = [*{ref.buffer: None for ref in self.reads} | writes]
+        self.buffers = [*dict.fromkeys(map(buffer_of, self.reads)) | writes]
         self.places: Sequence[str] = (HOST,)
 
 
 def _has_prologue(way: Sequence[Node]) -> bool:
-    return any([node.prologue for node in way])
+    return any(map(_PROLOGUE, way))
 
 
 def _other_layout(buffer: Buffer) -> TensorDesc | None:
@@ -95,8 +97,12 @@ class Assignment:
         if self.device is not None:
             self._add_transfers()
         for unit in units if layouts or self.device else ():
-            own = [self.place_of[unit], *[self.layout_of[buffer] for buffer in unit.buffers if buffer in layouts]]
+            own = [self.place_of[unit], *map(self.layout_of.__getitem__, self._free(unit))]
             self._add(own, lambda *values, unit=unit: self._seconds(unit, *values))
+
+    def _free(self, unit: Unit) -> Iterable[Buffer]:
+        """Those of its buffers whose layouts are variables."""
+        return filter(self.layouts.__contains__, unit.buffers)
 
     def _variable(self, options: Sequence[Any]) -> int:
         self.options.append(options)
@@ -154,9 +160,10 @@ class Assignment:
         assert self.device is not None
         return self.prices.transfer(Ref(buffer, desc._replace(device=home)), self.device.name if home == HOST else HOST)
 
-    def _placer(self, place: str, layouts: Mapping[Buffer, TensorDesc]) -> Any:
+    def _placer(self, place: str, layouts: Mapping[Buffer, TensorDesc]) -> Placer | None:
+        """None if all views stay as they are."""
         if self.device is None and not layouts:
-            return lambda ref: ref
+            return None
 
         def placed(ref: Ref) -> Ref:
             buffer = ref.buffer
@@ -175,10 +182,10 @@ class Assignment:
         """Of the unit's cheapest way. Of equal ones that is the most fused."""
         if (key := (unit, place, layouts)) in self._best:
             return self._best[key]
-        chosen = zip([buffer for buffer in unit.buffers if buffer in self.layouts], layouts, strict=True)
-        placed, best, least = self._placer(place, dict(chosen)), None, math.inf
+        chosen = dict(zip(self._free(unit), layouts, strict=True)) if layouts else {}
+        placed, best, least = self._placer(place, chosen), None, math.inf
         # A prologue is seldom worth planning for all implementations, so it comes when there is a price to beat.
-        for way in sorted(unit.ways, key=_has_prologue) if len(unit.ways) > 1 else unit.ways:
+        for way in sorted(unit.ways, key=_has_prologue) if _has_prologue(unit.ways[0]) else unit.ways:
             steps: list[Step] = []
             seconds = 0.0
             for node in way:
@@ -214,14 +221,14 @@ class Assignment:
             place = chosen[self.place_of[unit]]
             if to_copy:
                 bring([ref.buffer for ref in unit.reads if self._moves(ref)], place)
-            own = self._steps(unit, place, *[layouts[buffer] for buffer in unit.buffers if buffer in layouts])
+            own = self._steps(unit, place, *map(layouts.__getitem__, self._free(unit)))
             steps += self._refuse(unit, place) if own is None else own
         for buffer, place in self.wanted.items():
             bring([buffer], place)
         return steps
 
     def _refuse(self, unit: Unit, place: str) -> Any:
-        placed = self._placer(place, {})
+        placed = self._placer(place, {}) or (lambda ref: ref)
         node = next(node for node in unit.ways[-1] if self.prices.steps(node, place, placed) is None)
         raise self.prices.descriptor(node, [placed(ref).desc for ref in (*node.operands, node.result)]).unimplemented(
             {}

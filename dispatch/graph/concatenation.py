@@ -24,9 +24,7 @@ def _places(node: Node) -> Iterator[Ref]:
             own, length = strides[:axis] + strides[axis + 1 :], 1
         else:
             own, length = strides, shape[axis]
-        yield Ref(
-            whole.buffer, whole.desc._replace(shape=shape, strides=own), whole.offset + start * strides[axis or 0]
-        )
+        yield Ref(whole.buffer, whole.desc.viewed(shape, own), whole.offset + start * strides[axis or 0])
         start += length
 
 

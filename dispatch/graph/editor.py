@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from dispatch.core.desc import reshaped_strides
 from dispatch.core.op import FUNCTIONS, OPS
 from dispatch.graph.folding import Folder, can_fold
-from dispatch.graph.nodes import Buffer, Graph, Node, Ref, can_move, moved, views_of, with_homes
+from dispatch.graph.nodes import Buffer, Graph, Node, Ref, any_mutable, buffer_of, can_move, moved, views_of, with_homes
 from dispatch.graph.traced import Traced
 from dispatch.graph.tracer import Tracer
 from dispatch.selection.adapter import copy_step
@@ -22,11 +22,11 @@ def _as_copy(node: Node) -> Node:
     step, x, result = node.steps[0], node.operands[0], node.result
     if step.op == "transpose" and not x.desc.blocking:
         shape, strides = (tuple([own[axis] for axis in step.attr("axes")]) for own in (x.desc.shape, x.desc.strides))
-        x = Ref(x.buffer, x.desc._replace(shape=shape, strides=strides), x.offset)
+        x = Ref(x.buffer, x.desc.viewed(shape, strides), x.offset)
     elif step.op == "reshape" and not (x.desc.blocking or result.desc.blocking):
         if (own := reshaped_strides(result.desc.shape, result.desc.strides, x.desc.shape)) is None:
             return node
-        result = Ref(result.buffer, result.desc._replace(shape=x.desc.shape, strides=own), result.offset)
+        result = Ref(result.buffer, result.desc.viewed(x.desc.shape, own), result.offset)
     elif step.op in ("broadcast_to", "full") and not x.desc.blocking:
         x = x.over(result.desc.shape) if x.desc.shape else x
     elif step.op != "reorder":
@@ -78,7 +78,7 @@ class Editor(Tracer):
             if is_copy and self.move(result.buffer, x):
                 x.buffer.readers -= 1
                 return True
-        epoch = self.epoch if any([ref.buffer.is_mutable for ref in operands]) else 0
+        epoch = self.epoch if self.epoch and any_mutable(operands) else 0
         key = node.steps, tuple(operands), result.desc, result.buffer.desc, id(node.origin), epoch
         earlier = self._known.setdefault(key, node)
         if earlier is node or earlier in self.dropped or not self.move(result.buffer, earlier.result.buffer.whole):
@@ -98,15 +98,16 @@ class Editor(Tracer):
         if can_fold(node) and self.move(node.result.buffer, self.folder.folded(node)):
             return
         node.epoch = self.epoch
-        if (rules := self.rules.get(node.op)) and node.is_plain and any(rule(self, node) for rule in rules):
-            return
+        for rule in self.rules.get(node.op, ()):
+            if node.is_plain and rule(self, node):
+                return
         if not self._is_needless(node):
             self.append(node)
 
     def append(self, node: Node) -> None:
         self.nodes.append(node)
         self.ops.add(node.op)
-        self.read.update([ref.buffer for ref in node.operands])
+        self.read.update(map(buffer_of, node.operands))
         for ref in node.outputs:
             ref.buffer.writer = node
             self.epoch += ref.buffer.is_mutable
@@ -136,7 +137,7 @@ class Editor(Tracer):
         node = ref.buffer.writer
         if node is None or node.op not in ops or ref.buffer.is_mutable or not node.is_plain:
             return None
-        is_stale = node.epoch != self.epoch and any([own.buffer.is_mutable for own in node.operands])
+        is_stale = node.epoch != self.epoch and any_mutable(node.operands)
         return (
             node
             if ref.is_same(node.result) and not is_stale and node.result.desc.dtype == node.steps[0].dtype

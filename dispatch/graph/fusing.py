@@ -12,7 +12,7 @@ from dispatch.core.op import OPS, ranges_of
 from dispatch.core.rules import DATA
 from dispatch.eager.requests import MAX_STEPS
 from dispatch.graph.joining import has_channels, joined, needed_outside, seen_as
-from dispatch.graph.nodes import TEMPORARY, Buffer, Node, Ref
+from dispatch.graph.nodes import TEMPORARY, Buffer, Node, Ref, any_mutable, desc_of
 
 #: A device's kernel takes about 56 tensors and numbers.
 MOST_OPERANDS = 48
@@ -59,13 +59,18 @@ class Region:
 
     @property
     def all_nodes(self) -> list[Node]:
-        before = [*(self.prologue[1] if self.prologue else ()), *[node for own, _ in self.feeders for node in own]]
+        before = [*self.prologue[1]] if self.prologue else []
+        for own, _ in self.feeders:
+            before += own
         return before + self.nodes
 
     def ways(self) -> Iterator[list[Node]]:
         """The ways to run it, the most fused first. The last is each node by itself."""
         if len(everything := self.all_nodes) == 1:
             yield everything
+            return
+        if len(everything) == len(self.nodes) == 2:
+            yield from ([joined(everything)], everything)
             return
         head = [] if self.is_elementwise else self.nodes[:1]
         tail, before = self.nodes[len(head) :], joined(self.prologue[1]) if self.prologue else None
@@ -88,19 +93,23 @@ def _steps(node: Node) -> int:
     return len(node.steps) + (is_rounded or len(node.steps) > 1 or node.result.buffer.readers != 1)
 
 
+def _has_views(node: Node) -> bool:
+    return len(node.steps) > 1 and any([own.viewed is not None for own in node.steps])
+
+
 def _can_grow(node: Node) -> bool:
     step, result = node.steps[0], node.result
     # The parts of a concatenation are better written in place.
     if OPS[step.op].takes_list and step.family == "movement" and any([ref.buffer.is_private for ref in node.operands]):
         return False
-    is_effect = any([ref.buffer.is_mutable for ref in node.outputs])
-    has_views = len(node.steps) > 1 and any([own.viewed is not None for own in node.steps])
-    return not (is_effect or has_views or node.further or node.updates) and node.origin.is_free and result.desc.size > 0
+    is_effect = any_mutable(node.outputs)
+    is_usual = not (is_effect or node.further or node.updates or _has_views(node))
+    return is_usual and node.origin.is_free and 0 not in result.desc.shape
 
 
 def _is_checked(node: Node) -> bool:
     """Whether a kernel of its own has to look at some operand's values first."""
-    descs = [ref.desc for ref in node.operands]
+    descs = [*map(desc_of, node.operands)]
     return any([n < 0 or not descs[n].scalar for step in node.steps for n, _ in ranges_of(step, descs)])
 
 
@@ -216,22 +225,23 @@ class _Fuser:
     def add_prologue(self, region: Region) -> None:
         (node,) = region.nodes
         step = node.steps[0]
-        if step.family not in _LOADING or node.further or not node.result.desc.size:
+        if step.family not in _LOADING or node.further or 0 in node.result.desc.shape or _has_views(node):
             return
-        if any([own.viewed is not None for own in node.steps]):
-            return
-        made = [(name, index) for name, index in step.args if node.operands[index].buffer in self.region_of]
-        for name, index in sorted(made, key=lambda arg: -node.operands[arg[1]].desc.size):
+        options = []
+        for name, index in step.args:
             ref = node.operands[index]
-            other = self.open_region(ref, node) if OPS[step.op].role(name) is DATA and "[" not in name else None
-            if not (other and ref.covers and ref.desc.shape and self.is_only_for(other, ref)):
+            if ref.buffer.readers > 1 or not (other := self.open_region(ref, node)):
                 continue
             # A product of few rows folds the very rows that a norm before it does.
-            if other.is_elementwise or (step.family, other.nodes[0].steps[0].family) == ("matmul", "norm"):
-                self.absorb(region, other)
-                region.prologue, other.nodes = (index, other.nodes), []
-                region.refs |= other.refs
-                return
+            suits = other.is_elementwise or (step.family, other.nodes[0].steps[0].family) == ("matmul", "norm")
+            is_data = suits and OPS[step.op].role(name) is DATA and "[" not in name
+            if is_data and ref.covers and ref.desc.shape and self.is_only_for(other, ref):
+                options.append((index, other))
+        if options:
+            index, other = max(options, key=lambda option: node.operands[option[0]].desc.size)
+            self.absorb(region, other)
+            region.prologue, other.nodes = (index, other.nodes), []
+            region.refs |= other.refs
 
     def add(self, node: Node, position: int) -> None:
         self.regions.append(region := Region(node, position))

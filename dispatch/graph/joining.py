@@ -65,6 +65,10 @@ class _Joiner:
         return index
 
     def add(self, node: Node) -> None:
+        if not self.steps and len(node.steps) == 1 and node.steps[0].family != "elementwise":
+            # It has nothing to share and takes no earlier value, so it stays as it is.
+            self.steps, self.operands = [*node.steps], [*node.operands]
+            return
         for step in node.steps:
             args, writes, shares = [], [], step.family == "elementwise"
             for name, index in step.args:

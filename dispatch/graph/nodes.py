@@ -23,7 +23,8 @@ from dispatch.selection.forcing import Policy, Scope
 # The kinds of buffer. A captured one is an array or tensor that the function found by itself.
 ARGUMENT, CAPTURED, CONSTANT, TEMPORARY = "argument", "captured", "constant", "temporary"
 
-_BUFFER = attrgetter("buffer")
+buffer_of, desc_of = attrgetter("buffer"), attrgetter("desc")
+_IS_MUTABLE = attrgetter("buffer.is_mutable")
 #: Forcing one of these families leaves a graph free to change, as each has kernels for all ops and post-ops.
 _COMPILED = frozenset(backend.name for backend in BACKENDS[1:])
 
@@ -31,6 +32,15 @@ _COMPILED = frozenset(backend.name for backend in BACKENDS[1:])
 @lru_cache(maxsize=1024)
 def _is_dense(desc: TensorDesc) -> bool:
     return desc.dense
+
+
+@lru_cache(maxsize=1024)
+def _through(view: TensorDesc, offset: int, old: TensorDesc, new: TensorDesc) -> tuple[TensorDesc, int] | None:
+    if old.blocking or new.blocking or not _is_dense(old):
+        found = (view.strides, offset) if (old.strides, old.blocking) == (new.strides, new.blocking) else None
+    else:
+        found = followed(view.shape, view.strides, offset, old.shape, old.strides, new.strides)
+    return found and (new.viewed(view.shape, found[0]), found[1])
 
 
 class Buffer:
@@ -63,7 +73,7 @@ class Buffer:
         return self.kind == TEMPORARY and not (self.is_mutable or self.is_returned)
 
 
-class Ref(Struct, frozen=True):
+class Ref(Struct, frozen=True, cache_hash=True):
     """A view of a buffer."""
 
     buffer: Buffer
@@ -87,36 +97,34 @@ class Ref(Struct, frozen=True):
         """Broadcast to that shape."""
         if shape == self.desc.shape:
             return self
-        return Ref(self.buffer, self.desc._replace(shape=shape, strides=self.desc.strides_over(shape)), self.offset)
+        return Ref(self.buffer, self.desc.viewed(shape, self.desc.strides_over(shape)), self.offset)
 
     def through(self, old: TensorDesc, new: "Ref") -> "Ref | None":
         """This view of the tensor `old`, as a view of `new`, which has its shape. None if no strides can express it."""
-        desc = self.desc
-        if desc is old or (not self.offset and desc[:3] == old[:3]):
+        if self.desc is old or (not self.offset and self.desc[:3] == old[:3]):
             return new
-        if old.blocking or new.desc.blocking or not _is_dense(old):
-            is_alike = (old.strides, old.blocking) == (new.desc.strides, new.desc.blocking)
-            found = (desc.strides, self.offset) if is_alike else None
-        else:
-            found = followed(desc.shape, desc.strides, self.offset, old.shape, old.strides, new.desc.strides)
-        if found is None:
-            return None
-        return Ref(new.buffer, new.desc._replace(shape=desc.shape, strides=found[0]), new.offset + found[1])
+        found = _through(self.desc, self.offset, old, new.desc)
+        return found and Ref(new.buffer, found[0], new.offset + found[1])
 
 
-class Origin(Struct, frozen=True):
+def any_mutable(refs: Iterable[Ref]) -> bool:
+    return any(map(_IS_MUTABLE, refs))
+
+
+class Origin(Struct, frozen=True, cache_hash=True):
     """How the function made a call."""
 
     policy: Policy
     scope: Scope
     #: The `device=` of the compiled function that it is in.
     place: str | None
+    #: Whether the call may be fused or rewritten. One that is forced onto other code has to reach that as it is.
+    is_free: bool
 
-    @property
-    def is_free(self) -> bool:
-        """Whether the call may be fused or rewritten. One that is forced onto other code has to reach that as it is."""
-        forced = self.policy.forced
-        return forced is None or all([name.partition(":")[0] in _COMPILED for name in forced.names])
+    @classmethod
+    def of(cls, policy: Policy, scope: Scope, place: str | None) -> "Origin":
+        names = policy.forced.names if policy.forced else ()
+        return cls(policy, scope, place, all([name.partition(":")[0] in _COMPILED for name in names]))
 
     def agrees(self, other: "Origin") -> bool:
         """Whether the two calls may become one."""
@@ -223,7 +231,7 @@ def moved(ref: Ref, homes: dict[Buffer, Ref]) -> Ref:
 
 def with_homes(node: Node, homes: dict[Buffer, Ref]) -> Node:
     refs = (*node.operands, node.result)
-    if not homes.keys().isdisjoint(map(_BUFFER, refs)):
+    if not homes.keys().isdisjoint(map(buffer_of, refs)):
         node = node.with_refs([moved(ref, homes) for ref in refs])
     if node.prologue:
         node = replace(node, prologue=(node.prologue[0], with_homes(node.prologue[1], homes)))

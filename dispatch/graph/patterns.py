@@ -175,7 +175,7 @@ def softmax(editor: Editor, node: Node) -> bool:
 
 def _transposed(ref: Ref) -> Ref:
     shape, strides = ((*own[:-2], own[-1], own[-2]) for own in (ref.desc.shape, ref.desc.strides))
-    return Ref(ref.buffer, ref.desc._replace(shape=shape, strides=strides), ref.offset)
+    return Ref(ref.buffer, ref.desc.viewed(shape, strides), ref.offset)
 
 
 def _unmasked(editor: Editor, scores: Ref, like: Node) -> list[tuple[Ref, Ref | None]]:

@@ -10,7 +10,7 @@ from dispatch.core.problem import Problem
 from dispatch.graph import concatenation, fusing, memory
 from dispatch.graph.assigning import Assignment, Unit, layout_options
 from dispatch.graph.memory import Arenas, Block
-from dispatch.graph.nodes import TEMPORARY, Buffer, Graph, with_homes
+from dispatch.graph.nodes import TEMPORARY, Buffer, Graph, buffer_of, with_homes
 from dispatch.graph.plan import Plan, Step
 from dispatch.graph.pricing import Prices
 from dispatch.heuristics.model import store
@@ -29,10 +29,11 @@ def _working_set(graph: Graph) -> int:
     """The bytes of the weights and arguments that a call reads. An op that moves elements reads what it gives."""
     read: dict[Buffer, int] = {}
     for node in graph.nodes:
-        most = node.result.desc.nbytes if node.steps[0].family == "movement" else sys.maxsize
-        for ref in node.operands:
-            if ref.buffer.kind != TEMPORARY:
-                read[ref.buffer] = max(read.get(ref.buffer, 0), min(ref.buffer.desc.nbytes, most))
+        moves = node.steps[0].family == "movement"
+        for buffer in map(buffer_of, node.operands):
+            if buffer.kind != TEMPORARY:
+                whole = buffer.desc.nbytes
+                read[buffer] = min(max(read.get(buffer, 0), node.result.desc.nbytes), whole) if moves else whole
     return sum(read.values())
 
 
@@ -142,7 +143,9 @@ class Planner:
                 if ref is not None:
                     buffer, place = ref.buffer, ref.desc.device
                     if place != (self.wanted.get(buffer) if buffer.kind == TEMPORARY else buffer.desc.device):
-                        blocks.setdefault((buffer, place), Block(buffer.desc.nbytes, number, number)).last = number
+                        if (block := blocks.get((buffer, place))) is None:
+                            block = blocks[buffer, place] = Block(buffer.desc.nbytes, number, number)
+                        block.last = number
         return memory.arenas_of(
             blocks, len(steps), lambda place: sys.maxsize if place == HOST else devices.find(place).facts.max_allocation
         )

@@ -14,7 +14,7 @@ from dispatch.core.op import OPS
 from dispatch.core.problem import Problem
 from dispatch.core.schedule import Schedule, Transfer
 from dispatch.eager.primitive import Descriptor
-from dispatch.graph.nodes import Buffer, Node, Ref
+from dispatch.graph.nodes import Buffer, Node, Ref, any_mutable, desc_of
 from dispatch.graph.plan import Priced, Step
 from dispatch.heuristics.model import store
 from dispatch.heuristics.model.costs import TRANSFER, Work
@@ -25,6 +25,8 @@ from dispatch.tensor import transfers
 #: Stands for the time of a forced implementation that no model prices, so that sums can still be compared.
 UNPRICED = 1e3
 _ORIGIN = np.empty(16, np.uint8)
+#: Gives a view as it finally is, at its place and in its layout.
+Placer = Callable[[Ref], Ref]
 
 
 class _Moving(BaseImplementation):
@@ -51,7 +53,7 @@ def ranking(priced: Priced, under: float = math.inf) -> Iterator[Candidate]:
 
 
 def seconds_of(steps: Sequence[Step]) -> float:
-    return sum([min(step.seconds, UNPRICED) for step in steps])
+    return sum([min(step.priced.candidate.seconds or 0.0, UNPRICED) for step in steps])
 
 
 def _overlap(first: Ref, second: Ref) -> bool:
@@ -114,29 +116,30 @@ class Prices:
         return descriptor
 
     def _priced(self, node: Node, refs: Sequence[Ref], place: str, under: float) -> Priced | None:
-        descs, before = tuple([ref.desc for ref in refs]), node.prologue and node.prologue[1]
+        descs, before = tuple(map(desc_of, refs)), node.prologue and node.prologue[1]
         insists = place != HOST and node.origin.place is not None
         key = (
             node.steps,
             descs,
-            id(node.origin),
+            node.origin,
             node.updates,
             insists,
             before and (before.steps, before.result.desc, node.prologue and node.prologue[0]),
         )
-        if key not in self._known:
+        try:
+            found = self._known[key]
+        except KeyError:
             priced = Priced(self.descriptor(node, descs), None, insists)  # type: ignore[arg-type]
             if (best := next(ranking(priced, under), None)) is None and under < math.inf:
                 return None
             priced.candidate = best  # type: ignore[assignment]
-            self._known[key] = priced if best else None
-        found = self._known[key]
+            found = self._known[key] = priced if best else None
         return None if found and self.banned and found.descriptor.problem in self.banned else found
 
-    def steps(self, node: Node, place: str, placed: Callable[[Ref], Ref], under: float = math.inf) -> list[Step] | None:
-        """None if nothing can run it, and perhaps if it costs more than `under`. `placed` gives a final view."""
-        refs = [*map(placed, (*node.operands, *(node.prologue[1].operands if node.prologue else ()), node.result))]
-        names = node.names
+    def steps(self, node: Node, place: str, placed: Placer | None, under: float = math.inf) -> list[Step] | None:
+        """None if nothing can run it, and perhaps if it costs more than `under`."""
+        refs = [*node.operands, *(node.prologue[1].operands if node.prologue else ()), node.result]
+        refs, names = [*map(placed, refs)] if placed else refs, node.names
         if node.prologue:
             # It is never stored, so it keeps the layout that it was traced with.
             index, own = node.prologue[0], node.operands[node.prologue[0]]
@@ -148,15 +151,15 @@ class Prices:
             return None
         copies: list[Step] = []
         in_place = priced.candidate.implementation.in_place
-        for index in (*node.written, -1) if any([ref.buffer.is_mutable for ref in node.outputs]) else ():
+        for index in (*node.written, -1) if any_mutable(node.outputs) else ():
             output = node.result if index < 0 else node.operands[index]
             others = [ref for ref in node.outputs if ref is not output]
             if _clashes(node, output, in_place) or any([_overlap(ref, output) for ref in others]):
                 # Into new memory, and from there to where it belongs.
                 target, desc = refs[index], refs[index].desc
                 refs[index] = Buffer(desc.like(desc.shape, desc.dtype, desc.device)).whole
-                copy = Node((adapter.copy_step(desc.dtype),), [refs[index]], target, node.origin, ("copy",))
-                copy.origin = copy.origin if copy.origin.is_free else replace(copy.origin, policy=forcing.FREE)
+                origin = node.origin if node.origin.is_free else replace(node.origin, policy=forcing.FREE, is_free=True)
+                copy = Node((adapter.copy_step(desc.dtype),), [refs[index]], target, origin, ("copy",))
                 if (own_price := self._priced(copy, [refs[index], target], place, math.inf)) is None:
                     return None
                 copies.append(Step(own_price, [refs[index], target], copy.names))

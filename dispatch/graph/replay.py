@@ -104,6 +104,8 @@ class Replay:
         return None
 
     def _arena(self, arena: tuple[str, int]) -> int:
+        if arena in self._entries:
+            return self._entries[arena]
         return self._allocated(arena, contiguous((self._sizes[arena],), U8, arena[0]))
 
     def _entry(self, key: Hashable, desc: TensorDesc, value: Any = None, provide: Run | None = None) -> int:
@@ -171,7 +173,8 @@ class Replay:
     def _host_checks(self, step: Step) -> list[Action]:
         """A bad index that came from the host raises at once, also where a device's kernel gets a copy of it."""
         checks: list[Action] = []
-        problem = step.problem
+        if (problem := step.problem).lives_at(HOST):
+            return checks
         for index, allowed in [
             own for s in problem.steps if OPS[s.op].ranges for own in ranges_of(s, problem.operands)
         ]:
@@ -186,7 +189,7 @@ class Replay:
         found, descs, actions = self._locations(step, schedule), schedule.descs, self._host_checks(step)
         for action in schedule.steps:
             if type(action) is CpuLaunch:
-                buffers, offsets = zip(*[found[n] for n in action.buffers], strict=True)
+                buffers, offsets = zip(*map(found.__getitem__, action.buffers), strict=True)
                 actions.append(replace(action, buffers=buffers, offsets=offsets))
             elif type(action) is DeviceLaunch:
                 actions.append(self._on_device(action, found, descs))

@@ -25,6 +25,8 @@ class Sharing:
         values = [None] * count + [buffer.value for buffer in externals[count:]]
         self.of_captured = sorted(self._spans([own for own in self.extents if own[0] >= count], values), key=_START)
         self.extents = [own for own in self.extents if own[0] < count]
+        self.on_device = [number for number, on_host, *_ in self.extents if not on_host]
+        self.only_reads_host = not any([self.is_written[number] for number, on_host, *_ in self.extents if on_host])
 
     @staticmethod
     def _spans(extents: Sequence[tuple[Any, ...]], values: Sequence[Any]) -> list[tuple[Any, ...]]:
@@ -36,8 +38,15 @@ class Sharing:
             spans.append((memory, start + low * size, start + high * size, number, value if on_host else None))
         return spans
 
+    def _are_apart(self, arguments: Sequence[Any]) -> bool:
+        """The quick answer where only tensors on a device are written, and each has a buffer of its own."""
+        on_device = self.on_device
+        return self.only_reads_host and len({arguments[n].data.address for n in on_device}) == len(on_device)
+
     def pairs(self, arguments: Sequence[Any]) -> Pairs:
         """`arguments` are arrays on the host, and tensors on a device."""
+        if not self.of_captured and self._are_apart(arguments):
+            return ()
         found, is_written = [], self.is_written
         earlier: list[tuple[Any, ...]] = []
         current, reach = None, 0

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
+from msgspec import Struct
 
 from dispatch.core import tracing
 from dispatch.core.desc import TensorDesc
@@ -29,13 +30,11 @@ def refuse(what: str, advice: str) -> NoReturn:
     raise TracingError(f"{line.filename}, line {line.lineno}{text}: {what}. {advice}")
 
 
-class Cell(tracing.Unknown):
+class Cell(Struct, tracing.Unknown, eq=False):
     """What all views of one tensor share. Writing the whole of a temporary gives it a new buffer."""
 
-    __slots__ = ("buffer", "tracer")
-
-    def __init__(self, buffer: Buffer, tracer: object) -> None:
-        self.buffer, self.tracer = buffer, tracer
+    buffer: Buffer
+    tracer: object
 
 
 class Traced(Tensor):

@@ -32,6 +32,8 @@ class _Call(Struct):
     origin: Origin
     names: tuple[str, ...]
     converters: list[tuple[int, Callable[[Any], ndarray]]]
+    #: Whether it writes nothing but one new tensor, at the place of its operands.
+    is_usual: bool
 
 
 class Tracer:
@@ -102,10 +104,12 @@ class Tracer:
         return ref
 
     def _call(self, descriptor: Descriptor, problem: Problem) -> _Call:
-        origin = Origin(descriptor.policy, (problem.precision, *forcing.current_scope()[1:]), self.place)
+        origin = Origin.of(descriptor.policy, (problem.precision, *forcing.current_scope()[1:]), self.place)
         converters = [(n, scalar_converter(problem, n)) for n, desc in enumerate(problem.operands) if desc.scalar]
         names = tuple([step.op for step in problem.steps])
-        return _Call(problem, self._origins.setdefault(origin, origin), names, converters)
+        is_usual = len(problem.outputs) == 1 and not (problem.given_out or OPS[problem.op].updates)
+        is_usual = is_usual and problem.result.device in (HOST, *[desc.device for desc in problem.operands])
+        return _Call(problem, self._origins.setdefault(origin, origin), names, converters, is_usual)
 
     def _new(self, desc: TensorDesc, operands: list[Any]) -> Traced:
         buffer = Buffer(desc)
@@ -145,6 +149,14 @@ class Tracer:
                 numbers[index] = self._number(problem.operands[index], convert(values[index]))
             except ComparedBeyondRange:
                 return self._record(self._call(describe(), within_range(problem, index, values)), describe, values, out)
+        if call.is_usual:
+            buffer = Buffer(problem.result)
+            if numbers:
+                operands = [numbers.get(n) or self.ref_of(value) for n, value in enumerate(values)]
+            else:
+                operands = [*map(self.ref_of, values)]
+            self.add(Node(problem.steps, operands, buffer.whole, call.origin, call.names, problem.asked_dtype))
+            return Traced(problem.result, Cell(buffer, self))
         written = problem.outputs[:-1]
         refs: list[Any] = [numbers.get(n) or n in written or self.ref_of(value) for n, value in enumerate(values)]
         is_in_place = out is None and OPS[problem.op].updates

@@ -1,10 +1,13 @@
 """Rewrites that change a product's constant weights: taking in a bias or a batch norm, and merging products."""
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from dispatch.core import dtypes
+from dispatch.core.desc import TensorDesc
 from dispatch.core.op import OPS
 from dispatch.graph.editor import Editor, Rule
 from dispatch.graph.nodes import CONSTANT, Node, Ref, can_move
@@ -47,7 +50,7 @@ def bias(editor: Editor, node: Node) -> bool:
             fits = strides[axes[1]] and vector.desc.size == x.desc.shape[axes[1]]
             vector = Ref(
                 vector.buffer,
-                vector.desc._replace(shape=(vector.desc.size,), strides=(strides[axes[1]],)),
+                vector.desc.viewed((vector.desc.size,), (strides[axes[1]],)),
                 vector.offset,
             )
         else:
@@ -83,7 +86,7 @@ def batch_norm(editor: Editor, node: Node) -> bool:
     row = editor.call(
         node, "batch_norm", (offset or zeros).over((1, count)), node["mean"], bias=node.operand("bias"), **given
     )
-    shift = Ref(row.buffer, row.desc._replace(shape=(count,), strides=row.desc.strides[1:]))
+    shift = Ref(row.buffer, row.desc.viewed((count,), row.desc.strides[1:]))
     is_safe = _is_constant(scaled, shift) and _is_finite(editor, node, scaled) and _is_finite(editor, node, shift)
     return is_safe and _again(editor, node, product, scaled, shift)
 
@@ -93,10 +96,14 @@ RULES: dict[str, list[Rule]] = {"add": [bias], "bias_add": [bias], "batch_norm":
 
 def sharing_a_factor(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
     """The products of one tensor with constant matrices, by the first of them."""
+    products = [node for node in nodes if node.op in _MATRICES]
+    factors = Counter([node.operands[0] for node in products])
+    if not (products := [node for node in products if factors[node.operands[0]] > 1]):
+        return {}
     finished = {ref.buffer for node in nodes if node.is_elementwise for ref in node.operands if ref.buffer.readers == 1}
     groups: dict[Hashable, list[Node]] = {}
-    for node in nodes:
-        if node.op in _MATRICES and node.is_plain and _is_constant(*node.operands[1:]) and not node.asked_dtype:
+    for node in products:
+        if node.is_plain and _is_constant(*node.operands[1:]) and not node.asked_dtype:
             (x, weights, *offset), result = node.operands, node.result
             # A large product is better off with its own epilogue.
             is_free = result.buffer.is_private and (result.buffer not in finished or result.desc.size <= SMALL)
@@ -111,17 +118,19 @@ def sharing_a_factor(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
     return {group[0]: group for group in groups.values() if len(group) > 1}
 
 
+@lru_cache(maxsize=256)
+def _with_gaps(desc: TensorDesc) -> TensorDesc:
+    """As a slice of a tensor with longer rows."""
+    wider = desc.like((*desc.shape[:-1], desc.shape[-1] + 1), desc.dtype, desc.device)
+    return wider.viewed(desc.shape, wider.strides)
+
+
 def merge(editor: Editor, group: Sequence[Node]) -> None:
     """Add one product with all their weights side by side, of which each one's result is a slice."""
     first = group[0]
 
-    def slice_of(whole: Ref, node: Node, start: int) -> Ref:
-        return Ref(whole.buffer, whole.desc._replace(shape=node.result.desc.shape), start)
-
     def is_free(node: Node) -> bool:
-        desc = node.result.desc
-        wider = Ref(node.result.buffer, desc.like((*desc.shape[:-1], desc.shape[-1] + 1), desc.dtype, desc.device))
-        return can_move(node.result.buffer, slice_of(wider, node, 0), editor.views)
+        return can_move(node.result.buffer, Ref(node.result.buffer, _with_gaps(node.result.desc)), editor.views)
 
     group = [*filter(is_free, group)]
     if len(group) < 2:
@@ -135,6 +144,7 @@ def merge(editor: Editor, group: Sequence[Node]) -> None:
     whole, start = editor.call(first, first.op, first.operands[0], weights, *offset), 0
     editor.nodes[-1].names = tuple([name for node in group for name in node.names])
     for node in group:
-        if editor.move(node.result.buffer, slice_of(whole, node, start)):
+        part = whole.desc.viewed(node.result.desc.shape, whole.desc.strides)
+        if editor.move(node.result.buffer, Ref(whole.buffer, part, start)):
             editor.dropped.add(node)
         start += node.result.desc.shape[-1]

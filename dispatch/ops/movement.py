@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,12 @@ def moved(args: Arguments, shape: Shape, like: TensorDesc | None, *attrs: tuple[
 
 
 def _new_shape(old: Shape, given: Any) -> Shape:
-    shape, size = integers(given, "reshape: shape"), math.prod(old)
+    return _completed(old, integers(given, "reshape: shape"))
+
+
+@lru_cache(maxsize=1024)
+def _completed(old: Shape, given: Shape) -> Shape:
+    shape, size = given, math.prod(old)
     if shape.count(-1) == 1 and (known := -math.prod(shape)) > 0:
         shape = tuple([size // known if n == -1 else n for n in shape])
     if min(shape, default=0) < 0 or math.prod(shape) != size or len(shape) > MAX_RANK:
@@ -40,9 +46,12 @@ def _new_shape(old: Shape, given: Any) -> Shape:
 
 
 def _permutation(rank: int, given: Any) -> Shape:
-    if given is None:
-        return tuple(reversed(range(rank)))
-    axes = tuple([checked_axis(axis, rank, "transpose: axes") for axis in integers(given, "transpose: axes")])
+    return tuple(reversed(range(rank))) if given is None else _checked_order(rank, integers(given, "transpose: axes"))
+
+
+@lru_cache(maxsize=1024)
+def _checked_order(rank: int, given: Shape) -> Shape:
+    axes = tuple([checked_axis(axis, rank, "transpose: axes") for axis in given])
     if sorted(axes) != list(range(rank)):
         raise ValueError(f"transpose: axes={given} must name each of the {rank} axes of x once")
     return axes
@@ -201,20 +210,28 @@ def viewable(op: str, x: Any, post: Post, dtype: Any, out: Any, impl: Any) -> An
         return None
     if impl is not None:
         registry.check_name(impl, f"{op}: impl")
+    if isinstance(x, Tensor):
+        return x
     value = coerce(x, f"{op}: x")
     if type(value) is np.ndarray:
         dtypes.real_dtype(value.dtype, f"{op}: x")
-    return value if isinstance(value, np.ndarray | Tensor) else None
+    return value if isinstance(value, np.ndarray) else None
 
 
-def _reshaped_view(x: Tensor, shape: Shape) -> Tensor | None:
-    desc, kept = x.desc, 0
+@lru_cache(maxsize=1024)
+def _reshaped(desc: TensorDesc, shape: Shape) -> TensorDesc | None:
+    kept = 0
     if desc.blocking:
         kept = desc.channel_axis + 1
         if len(shape) != desc.ndim or shape[:kept] != desc.shape[:kept] or not desc.size:
             return None
     strides = reshaped_strides(desc.shape[kept:], desc.strides[kept:], shape[kept:])
-    return None if strides is None else x.view_as(desc._replace(shape=shape, strides=desc.strides[:kept] + strides))
+    return None if strides is None else desc.viewed(shape, desc.strides[:kept] + strides)
+
+
+@lru_cache(maxsize=1024)
+def _transposed(desc: TensorDesc, order: Shape) -> TensorDesc:
+    return desc.viewed(*[tuple([sizes[axis] for axis in order]) for sizes in (desc.shape, desc.strides)])
 
 
 def reshape(
@@ -231,8 +248,8 @@ def reshape(
     if value is not None:
         sizes = _new_shape(value.shape, shape)
         if isinstance(value, Tensor):
-            if (view := _reshaped_view(value, sizes)) is not None:
-                return view
+            if (desc := _reshaped(value.desc, sizes)) is not None:
+                return value.view_as(desc)
         elif value.flags.c_contiguous or reshaped_strides(value.shape, value.strides, sizes) is not None:
             return exportable(value.reshape(sizes))
     return call(_RESHAPE, (x,), (shape,), post, dtype, out, impl)
@@ -254,8 +271,7 @@ def transpose(
     order = _permutation(value.ndim, axes)
     if not isinstance(value, Tensor):
         return exportable(value.transpose(order))
-    shape, strides = (tuple([sizes[axis] for axis in order]) for sizes in (value.shape, value.desc.strides))
-    return value.view_as(value.desc._replace(shape=shape, strides=strides))
+    return value.view_as(_transposed(value.desc, order))
 
 
 def reorder(

@@ -113,9 +113,8 @@ def _attention_by_keywords(
 
     That is what a compiled function makes of those three.
     """
-    operands, attrs = (
-        [{**_ATTENTION.defaults, **given}[name] for name in names] for names in (_ATTENTION.operands, _ATTENTION.attrs)
-    )
+    value_of = {**_ATTENTION.defaults, **given}.__getitem__
+    operands, attrs = [*map(value_of, _ATTENTION.operands)], [*map(value_of, _ATTENTION.attrs)]
     return call(_ATTENTION, operands, attrs, post, dtype, out, impl)
 
 

@@ -94,7 +94,7 @@ def broadcast_to(
         return call(_BROADCAST_TO, (x,), (shape,), post, dtype, out, impl)
     sizes = broadcast_shape(Arguments("broadcast_to", {"x": desc}, {"shape": shape}, None, None, {}), "x")
     if isinstance(value, Tensor):
-        return value.view_as(desc._replace(shape=sizes, strides=desc.strides_over(sizes)))
+        return value.view_as(desc.viewed(sizes, desc.strides_over(sizes)))
     return exportable(np.broadcast_to(value, sizes))
 
 

@@ -37,6 +37,7 @@ def _listed(impls: Sequence[BaseImplementation], op: str, policy: Policy) -> lis
 @lru_cache(maxsize=512)
 def _floors(
     op: str,
+    itemsize: int,
     pricer: Pricer,
     policy: Policy,
     in_graph: bool,
@@ -48,7 +49,7 @@ def _floors(
     found = []
     for place, impl in enumerate(_listed(impls, op, policy), 0 if facts is None else _AFTER_THE_HOSTS):
         if policy.wants(impl.name):
-            floors = [own for own in impl.floors(op) if policy is not forcing.FREE or not own.only_ties]
+            floors = [own for own in impl.floors(op, itemsize) if policy is not forcing.FREE or not own.only_ties]
             if in_graph:
                 floors = [replace(own, per_call={**own.per_call, "calls": 0}) for own in floors]
             priced = [pricer.floor(own, facts or host.facts(), impl.revision) for own in floors] or [(0.0, 0.0)]
@@ -144,9 +145,9 @@ class BaseDescriptor:
         # Along an axis that is broadcast, a kernel may do one operation for many.
         operations = problem.operations if 0 not in problem.operands[0].strides else 0
         least = 0.0 if home is None else self._least_transfer(home.facts)
+        kind = step.op, step.accumulator.itemsize, self.pricer, policy, in_graph
         queue: list[Entry] = [
-            (least + fixed + each * operations, place, impl)
-            for fixed, each, place, impl in _floors(step.op, self.pricer, policy, in_graph)
+            (least + fixed + each * operations, place, impl) for fixed, each, place, impl in _floors(*kind)
         ]
         heapq.heapify(queue)
         devices_left = not forced or self._wants_a_device()
@@ -155,9 +156,7 @@ class BaseDescriptor:
             if devices_left and (home or (is_priced and (forced or not queue or self._device_could_win(queue[0][0])))):
                 devices_left = False
                 if isinstance(device := self._device(), Device):
-                    for fixed, each, place, impl in _floors(
-                        step.op, self.pricer, policy, in_graph, device.facts, device
-                    ):
+                    for fixed, each, place, impl in _floors(*kind, device.facts, device):
                         heapq.heappush(queue, (fixed + each * operations, place, impl))
             elif queue[0][0] > under and not (devices_left and forced):
                 return

@@ -11,7 +11,7 @@ def _before(view: Step, shape: Shape, desc: TensorDesc) -> TensorDesc | None:
     unview = OPS[view.op].unview
     assert unview is not None and view.viewed is not None
     strides = None if desc.blocking else unview(view, shape, desc.strides_over(shape))
-    return None if strides is None else desc._replace(shape=view.viewed, strides=strides)
+    return None if strides is None else desc.viewed(view.viewed, strides)
 
 
 def absorbed(problem: Problem) -> Problem | None:

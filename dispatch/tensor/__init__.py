@@ -31,7 +31,7 @@ def _overrides_ufuncs(value: Any) -> bool:
 def _operator(op: str, reflected: bool = False, in_place: bool = False) -> Callable[..., Any]:
     def method(self: "Tensor", other: Any) -> Any:
         operands = (other, self) if reflected else (self, other)
-        if type(other) in (Tensor, float, int) or not _overrides_ufuncs(other):
+        if type(other) in (type(self), float, int) or not _overrides_ufuncs(other):
             return FUNCTIONS[op](*operands, out=self if in_place else None)
         # As an array's operators do (NEP 13).
         if other.__array_ufunc__ is None and not in_place:
@@ -289,7 +289,7 @@ class Tensor(Stored):
             whole = range(desc.shape[desc.channel_axis])
             if any(type(item) is not slice for item in items) or whole[items[desc.channel_axis]] != whole:
                 raise IndexError(f"a view of a tensor in layout {desc.blocking} keeps every axis, and all channels")
-        return self.view_as(desc._replace(shape=tuple(shape), strides=tuple(strides)), shift)
+        return self.view_as(desc.viewed(tuple(shape), tuple(strides)), shift)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         FUNCTIONS["astype"](value, self.dtype, out=self[key])

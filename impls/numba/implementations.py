@@ -17,10 +17,8 @@ from dispatch.impls.lowering import checks, products, table
 from dispatch.impls.lowering.lowered import Lowered
 from dispatch.impls.numba import scheduling
 from dispatch.impls.numba.planning import arrange, attention, matrix, winograd
-from dispatch.impls.numba.planning.arrange import CPU, MOST_LANES, Arrangement
+from dispatch.impls.numba.planning.arrange import CPU, Arrangement
 from dispatch.impls.numba.planning.work import MAP_TERMS, LaunchWork, cold_terms, joined, threaded_terms, work_of
-
-_ATTENTION_PRODUCTS = {"attention products": 1 / MOST_LANES}
 
 
 class Planned(Struct, frozen=True):
@@ -101,10 +99,10 @@ class Threaded(BaseImplementation):
 
     @abstractmethod
     def least_per_operation(self, op: str) -> Terms:
-        """Terms that each of the op's operations adds at least, on one thread."""
+        """Terms that each of the op's operations adds at least, on one thread with vectors of one lane."""
 
-    def floors(self, op: str) -> Sequence[Floor]:
-        each = self.least_per_operation(op)
+    def floors(self, op: str, itemsize: int) -> Sequence[Floor]:
+        each = {name: amount / arrange.lanes_for(itemsize) for name, amount in self.least_per_operation(op).items()}
         shared = {name: amount / self.threads for name, amount in each.items()}
         woken = {**self.least_per_call, "launches": 1, "parallel launches": 1, "threads woken": 1}
         alone = Floor(self._serial, self.least_per_call, each, only_ties=self.threads > 1)
@@ -138,8 +136,8 @@ class Streaming(Threaded):
     def least_per_operation(self, op: str) -> Terms:
         """A fold loads two factors, multiplies and adds. An unrolled window has only a load and one instruction."""
         if op == "attention":
-            return _ATTENTION_PRODUCTS
-        return {"vector operations": (4 if op in products.MATRIX_PRODUCTS else 2) / MOST_LANES}
+            return {"attention products": 1}
+        return {"vector operations": 4 if op in products.MATRIX_PRODUCTS else 2}
 
     def planned(self, problem: Problem) -> Planned:
         if table.has_own_skeleton(problem):
@@ -179,7 +177,7 @@ class Tiled(Threaded):
         return groups
 
     def least_per_operation(self, op: str) -> Terms:
-        return _ATTENTION_PRODUCTS if op == "attention" else {"vector products": 1 / MOST_LANES}
+        return {"attention products" if op == "attention" else "vector products": 1}
 
     def planned(self, problem: Problem) -> Planned:
         return self._tiling(problem)
@@ -209,7 +207,7 @@ class Winograd(Tiled):
         return winograd.unsupported(problem, self.side) or super().declines(problem)
 
     def least_per_operation(self, op: str) -> Terms:
-        return {"vector products": (self.side + 2) ** 2 / (3 * self.side) ** 2 / MOST_LANES}
+        return {"vector products": (self.side + 2) ** 2 / (3 * self.side) ** 2}
 
     def planned(self, problem: Problem) -> Planned:
         return _divided(problem, self.threads, winograd.patches_of, winograd.convolution_of, self.side)

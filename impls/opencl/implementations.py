@@ -111,7 +111,7 @@ class Streaming(OnDevice):
     def priced_as(self, problem: Problem) -> str:
         return "opencl"
 
-    def floors(self, op: str) -> Sequence[Floor]:
+    def floors(self, op: str, itemsize: int) -> Sequence[Floor]:
         """With one launch, a split does what opencl:direct does. Each operation is a load, and an instruction on it."""
         each, splits = {"operations of the busiest unit": 2 / self.device_facts.units}, self.target.splits
         each = {} if op == "attention" else each
@@ -152,7 +152,7 @@ class Tiled(OnDevice):
             {*products.MATRIX_PRODUCTS, *products.CONVOLUTIONS, *["attention"] * (side in attention.TILES)}
         )
 
-    def floors(self, op: str) -> Sequence[Floor]:
+    def floors(self, op: str, itemsize: int) -> Sequence[Floor]:
         return [Floor(self.name, {"calls": 1, "launches": 1})]
 
     def unsupported(self, problem: Problem) -> str | None:

@@ -85,7 +85,7 @@ class Reference(Implementation):
             f"{family} products": problem.operations,
         }
 
-    def floors(self, op: str) -> Sequence[Floor]:
+    def floors(self, op: str, itemsize: int) -> Sequence[Floor]:
         family = OPS[op].family
         return [Floor(self.name, {"calls": 1, f"{family} calls": family not in _PLAIN}, {f"{family} products": 1})]
 

@@ -37,5 +37,25 @@ def test_a_hopeless_candidate_is_never_planned():
     assert not {"reference:numpy", "numba:serial"} & descriptor._considered.keys()
 
 
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+def test_no_floor_is_above_its_price(python, vector_bytes):
+    """In a process of its own, as planning remembers what it works out from the vectors' width."""
+    python(
+        f"""
+        import itertools
+        from dispatch.impls.numba.planning import arrange
+        arrange.vector_bytes = lambda: {vector_bytes}
+        from dispatch.heuristics.tuning import workloads
+        from dispatch.selection.descriptor import _floors
+        for text in itertools.islice(workloads.drawn(3, [""]), 600):
+            own = dp.describe(text)
+            step, operations = own.problem.steps[0], own.problem.operations
+            for fixed, each, _, impl in _floors(step.op, step.accumulator.itemsize, own.pricer, own.policy, False):
+                price = operations and "parallel" not in impl.name and own._ask(impl).seconds
+                assert not price or fixed + each * operations <= price * 1.000001, (text, impl.name)
+        """
+    )
+
+
 def test_the_shipped_models_were_fitted_to_todays_terms_and_price_them_all(python):
     python("import runpy; runpy.run_module('stamp', run_name='__main__')")

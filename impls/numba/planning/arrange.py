@@ -70,9 +70,13 @@ def vector_bytes() -> int:
     return host.vector_bytes([feature[1:] for feature in asked.split(",") if feature.startswith("+")])
 
 
+def lanes_for(itemsize: int) -> int:
+    return min(MOST_LANES, max(4, vector_bytes() // itemsize))
+
+
 @lru_cache(maxsize=1024)
 def lanes_of(program: Program) -> int:
-    return min(MOST_LANES, max(4, vector_bytes() // max(dtype.itemsize for dtype in program.dtypes)))
+    return lanes_for(max(dtype.itemsize for dtype in program.dtypes))
 
 
 class Variant(Struct, frozen=True, gc=False):
