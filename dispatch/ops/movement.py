@@ -32,17 +32,17 @@ def moved(args: Arguments, shape: Shape, like: TensorDesc | None, *attrs: tuple[
 
 
 def _new_shape(old: Shape, given: Any) -> Shape:
-    return _completed(old, integers(given, "reshape: shape"))
+    if (shape := _completed(integers(given, "reshape: shape"), math.prod(old))) is None:
+        raise ValueError(f"reshape: cannot give x of shape {old} the shape {given}")
+    return shape
 
 
 @lru_cache(maxsize=1024)
-def _completed(old: Shape, given: Shape) -> Shape:
-    shape, size = given, math.prod(old)
+def _completed(shape: Shape, size: int) -> Shape | None:
+    """With its -1 worked out, if it can have so many elements."""
     if shape.count(-1) == 1 and (known := -math.prod(shape)) > 0:
         shape = tuple([size // known if n == -1 else n for n in shape])
-    if min(shape, default=0) < 0 or math.prod(shape) != size or len(shape) > MAX_RANK:
-        raise ValueError(f"reshape: cannot give x of shape {old} the shape {given}")
-    return shape
+    return None if min(shape, default=0) < 0 or math.prod(shape) != size or len(shape) > MAX_RANK else shape
 
 
 def _permutation(rank: int, given: Any) -> Shape:

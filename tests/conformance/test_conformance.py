@@ -30,8 +30,8 @@ GROUPS = {
     **{name: [name] for name, op in OPS.items() if name == op.name and name not in strategies.ELEMENTWISE},
 }
 #: Ops and kinds of problem that PoCL takes longest over, and whose kernels quicker tests run too.
-SLOW_OPS = {"conv1d", "conv3d", "conv_transpose1d", "conv_transpose3d", "linear"}
-SLOW_KINDS = {"attention", "axis_norm", "conv", "product"}
+SLOW_OPS = {"attention", "topk", *[name for name, op in OPS.items() if op.family in ("conv", "matmul", "norm")]}
+SLOW_KINDS = {"attention", "axis_norm", "conv", "order", "product"}
 
 
 def case(*values, is_slow):

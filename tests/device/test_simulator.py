@@ -85,7 +85,9 @@ def simulated(python):
 
 
 @pytest.mark.parametrize(
-    "problems", [PROBLEMS[:9], PROBLEMS[9:], LAYERS], ids=["maps and folds", "norms and products", "layers"]
+    "problems",
+    [PROBLEMS[:9], *[pytest.param(own, marks=pytest.mark.slow) for own in (PROBLEMS[9:], LAYERS)]],
+    ids=["maps and folds", "norms and products", "layers"],
 )
 def test_no_race_and_no_stray_access(simulated, problems):
     simulated(CODE, *problems, OCLGRIND_MAX_WGSIZE=64, OCLGRIND_LOCAL_MEM_SIZE=16384)

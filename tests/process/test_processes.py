@@ -334,6 +334,7 @@ def test_a_kill_while_installing_leaves_the_old_model_whole(python, tmp_path):
 
 
 @posix
+@pytest.mark.slow
 def test_memory_stays_flat(python):
     code = """
         import os
