@@ -84,12 +84,13 @@ def load(device, folder=None):
 
     folder = folder or snapshot_download(REPOSITORY, allow_patterns=FILES)
     config, weights, words = (Path(folder, name) for name in FILES)
-    return Llama(json.loads(config.read_text()), load_file(weights), device), Tokenizer.from_file(str(words))
+    tokenizer = Tokenizer.from_file(str(words))
+    # From tokenizers 1.0 on it has to be compiled. `transformers` still installs an earlier version.
+    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    return Llama(json.loads(config.read_text()), load_file(weights), device), tokenizer
 
 
 def main():
-    from tokenizers.decoders import DecodeStream
-
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("prompt", nargs="?", default="What is a tensor?")
     parser.add_argument("--device", default="cpu", help="a name from `dispatch devices`, or gpu")
@@ -98,9 +99,13 @@ def main():
     args = parser.parse_args()
 
     network, tokenizer = load(args.device, args.folder)
-    stream, times = DecodeStream(skip_special_tokens=True), []
+    tokens, shown, times = [], 0, []
     for token in network.generate(tokenizer.encode(CHAT.format(args.prompt)).ids, args.tokens):
-        print(stream.step(tokenizer, token) or "", end="", flush=True)
+        tokens.append(token)
+        # A character may be spread over several tokens, and decodes as U+FFFD until it is whole.
+        text = tokenizer.decode(tokens).rstrip("\ufffd")
+        print(text[shown:], end="", flush=True)
+        shown = len(text)
         times.append(time.perf_counter())
     # The first two tokens include compiling.
     if len(times) > 2:

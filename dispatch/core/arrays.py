@@ -57,7 +57,7 @@ def share_memory(first: np.ndarray, second: np.ndarray) -> bool:
     if first.base is None and second.base is None and first is not second:
         return False
     try:
-        return np.may_share_memory(first, second) and np.shares_memory(first, second, max_work=MAX_WORK)  # type: ignore[arg-type]
+        return np.may_share_memory(first, second) and np.shares_memory(first, second, max_work=MAX_WORK)
     except np.exceptions.TooHardError:
         return True
 

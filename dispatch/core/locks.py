@@ -11,13 +11,11 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 # SciPy imports this, and we import SciPy only when it is needed. After the main thread has ended, that would raise.
 with suppress(RuntimeError):
     import concurrent.futures.thread  # noqa: F401
-
-T = TypeVar("T")
 
 
 def after_fork(reset: Callable[[], object]) -> None:
@@ -80,15 +78,3 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_before_fork, after_in_parent=partial(_after_fork, True), after_in_child=partial(_after_fork, False)
     )
-
-
-class cached_property(Generic[T]):
-    """As in `functools`, which before Python 3.12 holds one lock for all instances that a fork can leave taken."""
-
-    def __init__(self, compute: Callable[[Any], T]) -> None:
-        self.compute, self.__doc__ = compute, compute.__doc__
-
-    def __get__(self, instance: Any, owner: type | None = None) -> T:
-        if instance is None:
-            return self  # type: ignore[return-value]
-        return vars(instance).setdefault(self.compute.__name__, self.compute(instance))

@@ -1,12 +1,11 @@
 """Tables that Python writes and native code reads. Each is declared once, as a class, and both sides use its names."""
 
-from typing import TypeVar
+from typing import Self
 
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import astuple
 
-T = TypeVar("T", bound="Table")
 WORD_BYTES = 8
 #: Gives the words of a table.
 words = astuple
@@ -20,7 +19,7 @@ class Table(Struct):
         return WORD_BYTES * len(cls.__struct_fields__)
 
     @classmethod
-    def offsets(cls: type[T]) -> T:
+    def offsets(cls) -> Self:
         """The table whose value for each field is that field's offset in bytes."""
         return cls(*range(0, cls.nbytes(), WORD_BYTES))
 

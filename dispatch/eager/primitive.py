@@ -3,7 +3,8 @@
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import Any
 
 from numpy import ndarray
 
@@ -12,7 +13,6 @@ from dispatch.core.desc import HOST, TensorDesc
 from dispatch.core.dlpack import Bfloat16Array
 from dispatch.core.errors import AllocationError, FallbackWarning, Unimplemented
 from dispatch.core.implementation import loaded_kernels
-from dispatch.core.locks import cached_property
 from dispatch.core.op import OPS
 from dispatch.core.problem import Problem
 from dispatch.core.schedule import Schedule
@@ -31,7 +31,6 @@ FIXED_BYTES, OPERAND_BYTES, LAUNCH_BYTES = 8192, 1024, 2560
 
 _ARRAYS = (ndarray, Bfloat16Array)
 _recorder = tracing.recorder.get
-T = TypeVar("T")
 
 
 class Descriptor(BaseDescriptor):
@@ -65,7 +64,7 @@ class Builder:
         self.descriptor, self.problem = descriptor, descriptor.problem
         self._failures: dict[str, str] = {}
 
-    def build_first(self, ranking: Iterable[Candidate], finish: Callable[[Schedule], T]) -> tuple[Candidate, T]:
+    def build_first[T](self, ranking: Iterable[Candidate], finish: Callable[[Schedule], T]) -> tuple[Candidate, T]:
         for candidate in ranking:
             try:
                 return candidate, finish(candidate.schedule(self.problem))

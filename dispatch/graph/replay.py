@@ -1,7 +1,7 @@
 """Running a plan: the schedules of its steps as one, over a call's tensors and an arena."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,7 +11,6 @@ from dispatch.core.desc import HOST, TensorDesc, contiguous
 from dispatch.core.dtypes import U8
 from dispatch.core.errors import Unimplemented
 from dispatch.core.implementation import loaded_kernels
-from dispatch.core.locks import cached_property
 from dispatch.core.op import OPS, ranges_of
 from dispatch.core.schedule import FLAG, NO_MEMORY, SCRATCH, Action, Callback, Check, CpuLaunch, DeviceLaunch, Schedule
 from dispatch.eager import observers

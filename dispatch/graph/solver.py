@@ -62,7 +62,7 @@ class _Solver:
         value = reduce(np.add, [table.reshape(len(table), -1).min(1) for table in tables]).argmin()
         for cost, table in zip(costs, tables, strict=True):
             self.add(Cost([n for n in cost.variables if n != variable], np.asarray(table[value])))
-        return [], value
+        return [], np.asarray(value)
 
     def solve(self) -> list[int]:
         queue = [(len(own), n) for n, own in enumerate(self.neighbours) if own]

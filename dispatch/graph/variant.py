@@ -2,6 +2,7 @@
 
 import _thread
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
@@ -10,7 +11,6 @@ import numpy as np
 from dispatch.core import dlpack
 from dispatch.core.desc import HOST, TensorDesc
 from dispatch.core.dtypes import is_bfloat16
-from dispatch.core.locks import cached_property
 from dispatch.core.problem import Problem
 from dispatch.eager import overlap
 from dispatch.graph import trees

@@ -56,8 +56,9 @@ def squares(arguments: Mapping[str, Any], *names: str) -> list[np.ndarray]:
 
 def _matmul_norms(arguments: Mapping[str, Any]) -> np.ndarray:
     a, b = squares(arguments, "a", "b")
-    matrices = a.ndim > 1 and b.ndim > 1
-    return np.sqrt(a.sum(-1, keepdims=matrices) * b.sum(-min(b.ndim, 2), keepdims=matrices))
+    if a.ndim > 1 and b.ndim > 1:
+        return np.sqrt(a.sum(-1, keepdims=True) * b.sum(-2, keepdims=True))
+    return np.sqrt(a.sum(-1) * b.sum(-min(b.ndim, 2)))
 
 
 def _linear_norms(arguments: Mapping[str, Any]) -> np.ndarray:

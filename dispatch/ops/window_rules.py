@@ -1,7 +1,7 @@
 """What the rules of the ops on images share: 1 to 3 spatial axes, and arguments with a value for each."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -9,9 +9,9 @@ from dispatch.core.desc import Shape, integers
 from dispatch.core.rules import Arguments
 
 #: One integer for all spatial axes, or one for each.
-Sizes: TypeAlias = int | Sequence[int]
+type Sizes = int | Sequence[int]
 #: The same, where an axis may have a pair: before, and after.
-Padding: TypeAlias = int | Sequence[int | Sequence[int]]
+type Padding = int | Sequence[int | Sequence[int]]
 Sides = Sequence[tuple[int, int]]
 
 

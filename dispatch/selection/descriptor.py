@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,7 +13,6 @@ from dispatch.core.desc import HOST
 from dispatch.core.device import Device, DeviceFacts
 from dispatch.core.errors import Unimplemented
 from dispatch.core.implementation import BaseImplementation
-from dispatch.core.locks import cached_property
 from dispatch.core.problem import Problem
 from dispatch.heuristics.model import store
 from dispatch.heuristics.model.perflog import Record

@@ -1,6 +1,6 @@
 """What the files of models and of perf logs have in common. Fields that a later release adds are ignored."""
 
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
@@ -8,7 +8,6 @@ from msgspec import Meta, Struct
 from dispatch.core.device import DeviceFacts
 from dispatch.core.host import HostFacts
 
-T = TypeVar("T")
 Facts = HostFacts | DeviceFacts
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 _TOO_MUCH = 1e30
@@ -45,7 +44,7 @@ class _Versioned(Struct):
     version: Count
 
 
-def validated(document: Any, kind: type[T], known: int) -> T:
+def validated[T](document: Any, kind: type[T], known: int) -> T:
     """Parsed JSON as a `kind`, or a `ValueError` that names the field. `known` is the version that we read."""
     try:
         if (version := msgspec.convert(document, _Versioned).version) != known:

@@ -12,13 +12,12 @@ import hashlib
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from dispatch.core.dtypes import BOOL, I32, is_float
-from dispatch.core.locks import cached_property
 from dispatch.impls.ir import formulas
 from dispatch.impls.ir.expr import Expr, const, select, walk
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import lru_cache
 from operator import attrgetter
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from msgspec import Struct
@@ -25,7 +25,6 @@ SCRATCH_ALIGNMENT = 64
 
 Views = dict[Hashable, View]
 _BUFFER = attrgetter("buffer")
-P = TypeVar("P", bound=Program)
 
 
 class Target(Protocol):
@@ -142,7 +141,7 @@ def _as_compiled(step: Step) -> Step:
     return replace(step, attrs=tuple([attr for attr in step.attrs if attr[0] in compiled]) if compiled else ())
 
 
-def memoised(build: Callable[..., P]) -> Callable[..., P]:
+def memoised[P: Program](build: Callable[..., P]) -> Callable[..., P]:
     """For a function that builds a program: it runs once for the same arguments, and the program is verified."""
 
     @lru_cache(maxsize=1024)

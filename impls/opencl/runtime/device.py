@@ -5,8 +5,8 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from functools import wraps
-from typing import Any, TypeVar, cast
+from functools import cached_property, wraps
+from typing import Any, cast
 
 import numpy as np
 import pyopencl as cl
@@ -16,15 +16,13 @@ from dispatch.core.desc import HOST, TensorDesc
 from dispatch.core.device import Copy, Device, DeviceFacts, DriverTable, NativeCall, Stored
 from dispatch.core.errors import AllocationError, BuildError, DeviceError
 from dispatch.core.implementation import loaded_kernels
-from dispatch.core.locks import after_fork, cached_property, fork_safe_lock
+from dispatch.core.locks import after_fork, fork_safe_lock
 from dispatch.core.pool import Pool
 from dispatch.core.schedule import DeviceLaunch
 from dispatch.core.table import words
 from dispatch.impls.opencl.runtime import chaining, faults, internals, programs, traces
 from dispatch.impls.opencl.runtime.programs import Compiled
 from dispatch.impls.opencl.runtime.staging import Staging
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 FORKED = "OpenCL does not work in a process that was forked after it was used; use spawn"
 _devices: list["OpenClDevice"] = []
@@ -62,7 +60,7 @@ class _Traffic:
         return reads, writes
 
 
-def _reported(function: Function) -> Function:
+def _reported[Function: Callable[..., Any]](function: Function) -> Function:
     """Raises pyopencl's errors, which have OpenCL's names, as ours."""
 
     @wraps(function)
