@@ -113,8 +113,10 @@ def planning(place: str) -> None:
     for length in range(9, 100, 3):
         compiled(*inputs(length))
     unseen = [partial(compiled, *inputs(length)) for length in range(10, 100, 3)]
-    extra = statistics.median(measuring.burst(call, 1) - measuring.burst(call, 1) for call in unseen)
-    print(f"MiniLM on a new shape: {1e3 * extra:.1f} ms beyond the call")
+    tiny = partial(dp.relu, normal(64))
+    times = [(measuring.burst(call, 1) - measuring.burst(call, 1), measuring.burst(tiny, 2000)) for call in unseen]
+    extra, calls = statistics.median(own for own, _ in times), statistics.median(own / unit for own, unit in times)
+    print(f"MiniLM on a new shape: {1e3 * extra:.1f} ms beyond the call, or {calls:,.0f} cached tiny calls")
     weight, x, each = dp.constant(normal(8, 8, 1, 1)), normal(1, 8, 6, 6, place=place), []
 
     def deep(x: Any, count: int) -> Any:
