@@ -1,12 +1,13 @@
 """Locks that survive a fork and Ctrl-C.
 
-They are the interpreter's own. A lock written in Python stays taken if a signal handler raises inside its `__enter__`,
-and the one that gevent puts into `threading` is such a lock.
+They are the interpreter's own. A lock written in Python stays taken if a signal handler raises inside its `__enter__`
+or `__exit__`, and the one that gevent puts into `threading` is such a lock.
 """
 
 import _thread
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,6 +19,21 @@ with suppress(RuntimeError):
     import concurrent.futures.thread  # noqa: F401
 
 
+class _EnteredByAttribute(_thread.RLock):  # type: ignore[misc]
+    """Python 3.14 runs signal handlers after a built-in `__enter__`, and one that raises there skips `__exit__`
+    (CPython's gh-148874). It runs none after reading an attribute, nor after a return from Python code.
+    """
+
+    _acquired = property(_thread.RLock.acquire)
+
+    def __enter__(self) -> Any:  # type: ignore[override]
+        return self._acquired
+
+
+#: Makes a re-entrant lock that Ctrl-C cannot leave taken.
+RLock: Callable[[], Any] = _EnteredByAttribute if sys.version_info[:2] == (3, 14) else _thread.RLock
+
+
 def after_fork(reset: Callable[[], object]) -> None:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=reset)
@@ -25,7 +41,7 @@ def after_fork(reset: Callable[[], object]) -> None:
 
 def fork_safe_lock() -> Any:
     """A re-entrant lock that is free in a forked child, whoever held it. It lives as long as the process."""
-    lock: Any = _thread.RLock()
+    lock = RLock()
     if hasattr(os, "register_at_fork"):
         after_fork(lock._at_fork_reinit)
     return lock
@@ -33,7 +49,7 @@ def fork_safe_lock() -> Any:
 
 #: A fork waits for these two, as a child could not take over what another thread had half done: it would wait for ever
 #: for a module that was being imported, or for a compiler in mid-work. `importing` is for imports inside functions.
-compiling, importing = _thread.RLock(), _thread.RLock()
+compiling, importing = RLock(), RLock()
 _held_for_fork: list[Any] = []
 _missed: list[int] = []
 

@@ -1,6 +1,5 @@
 """A compiled function for one signature: its plan, and the way from a call's arguments to its results."""
 
-import _thread
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from operator import itemgetter
@@ -11,6 +10,7 @@ import numpy as np
 from dispatch.core import dlpack
 from dispatch.core.desc import HOST, TensorDesc
 from dispatch.core.dtypes import is_bfloat16
+from dispatch.core.locks import RLock
 from dispatch.core.problem import Problem
 from dispatch.eager import overlap
 from dispatch.graph import trees
@@ -50,10 +50,8 @@ class Variant:
             if own.desc.device == HOST and (own.desc.blocking or own.desc.constant)
         ]
         # The function may have made such an array for itself, and would then have had one for each call.
-        self.lock = (
-            _thread.RLock() if any([own.kind == CAPTURED and own.is_mutable for own in graph.externals]) else None
-        )
-        self._building = _thread.RLock()
+        self.lock = RLock() if any([own.kind == CAPTURED and own.is_mutable for own in graph.externals]) else None
+        self._building = RLock()
         self._folder = rewrite(graph, captured.constants)
         self._tree, self._results = captured.tree, graph.results
         self._planner: Planner | None = Planner(graph, captured.home)

@@ -1,6 +1,5 @@
 """Perf logs: JSON Lines, in which every line stands alone. docs/formats.md lists the fields."""
 
-import _thread
 import json
 import logging
 import math
@@ -16,6 +15,7 @@ import msgspec
 from msgspec import Struct
 
 from dispatch.core.errors import FormatError
+from dispatch.core.locks import RLock
 from dispatch.heuristics.model.costs import Work
 from dispatch.heuristics.model.schema import Amount, Count, WithFacts, check_amounts, facts_field, validated
 
@@ -107,7 +107,7 @@ class Writer:
         self._open()
 
     def _open(self) -> None:
-        self._pid, self._lock = os.getpid(), _thread.RLock()
+        self._pid, self._lock = os.getpid(), RLock()
         self.path = Path(self.pattern.replace("{pid}", str(self._pid)))
         self._file = self.path.open("a+b", buffering=0)
         if size := os.fstat(self._file.fileno()).st_size:

@@ -30,7 +30,8 @@ GROUPS = {
     **{name: [name] for name, op in OPS.items() if name == op.name and name not in strategies.ELEMENTWISE},
 }
 #: Ops and kinds of problem that PoCL takes longest over, and whose kernels quicker tests run too.
-SLOW_OPS = {"attention", "topk", *[name for name, op in OPS.items() if op.family in ("conv", "matmul", "norm")]}
+SLOW_OPS = {name for name, op in OPS.items() if op.family in ("attention", "conv", "matmul", "norm", "reduction")}
+SLOW_OPS |= {"topk", "log_softmax"}
 SLOW_KINDS = {"attention", "axis_norm", "conv", "order", "product"}
 
 
@@ -160,6 +161,7 @@ def test_winograd_on_images_that_outgrow_the_cache(monkeypatch):
     agree("conv2d x=f32:3x16x11x75:nhwc weight=f32:24x16x3x3:const padding=1 precision=fast", "numba:winograd")
 
 
+@pytest.mark.slow
 def test_each_tile(device):
     agree("matmul a=f32:132x40@device b=f32:40x136@device bias=f32:136@device", "opencl:tile128", [filling.filled])
     agree("conv2d x=f16:1x3x7x5@device weight=f16:9x3x3x3@device padding=1", "opencl:tile128")

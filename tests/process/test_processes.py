@@ -192,7 +192,7 @@ def Context(devices):
         ("none", "no OpenCL driver is installed"),
         ("fails", "unknown target CPU"),
         ("aborts", "ended the process"),
-        ("hangs", "did not answer"),
+        pytest.param("hangs", "did not answer", marks=pytest.mark.slow),
     ],
 )
 def test_a_broken_driver_is_reported_and_the_cpu_works(python, tmp_path, fault, reason):
@@ -247,6 +247,7 @@ def test_a_device_without_room(device, monkeypatch):
 RELU = "assert dp.relu(np.float32([-1, 2])).tolist() == [0, 2]"
 
 
+@pytest.mark.slow
 def test_four_processes_fill_one_cache_and_damaged_files_are_compiled_again(python, tmp_path):
     folder = tmp_path / "cache"
     environment = os.environ | {
@@ -363,6 +364,7 @@ def test_device_memory_stays_flat(device):
     assert device.pool.idle_bytes - before < 20_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cpu", ["haswell", "generic"])
 def test_other_processors(python, cpu):
     if cpu == "haswell" and host.facts().vector_bytes < 32:

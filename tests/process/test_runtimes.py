@@ -41,6 +41,28 @@ def test_no_signal_is_swallowed(python, impl, request):
     python(code, impl)
 
 
+@linux
+def test_no_signal_leaves_a_lock_taken(python):
+    """On Python 3.14, nearly every second one does that to a plain lock."""
+    code = """
+        import signal
+        from dispatch.core.locks import fork_safe_lock
+        lock = fork_safe_lock()
+        def work():
+            while True:
+                with lock:
+                    pass
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for delay in range(3000):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 5e-5 + delay % 50 * 1e-6)
+                work()
+            except KeyboardInterrupt:
+                assert not lock._is_owned()
+    """
+    python(code)
+
+
 def test_no_python_runs_when_a_result_goes(python, device):
     code = """
         import sys
