@@ -99,13 +99,13 @@ def main():
     args = parser.parse_args()
 
     network, tokenizer = load(args.device, args.folder)
-    tokens, shown, times = [], 0, []
+    pending, times = [], []
     for token in network.generate(tokenizer.encode(CHAT.format(args.prompt)).ids, args.tokens):
-        tokens.append(token)
+        pending.append(token)
         # A character may be spread over several tokens, and decodes as U+FFFD until it is whole.
-        text = tokenizer.decode(tokens).rstrip("\ufffd")
-        print(text[shown:], end="", flush=True)
-        shown = len(text)
+        if not (text := tokenizer.decode(pending)).endswith("\ufffd"):
+            print(text, end="", flush=True)
+            pending.clear()
         times.append(time.perf_counter())
     # The first two tokens include compiling.
     if len(times) > 2:
