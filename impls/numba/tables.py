@@ -390,6 +390,8 @@ class AttentionTable(Table):
     pieces: int
     #: The keys that are taken at a time.
     step: int
+    #: A task prefetches keys and values if it starts before this row. Later ones find them in the L2 cache.
+    fetching_rows: int
     head_rank: int
     #: Each tensor's stride from row to row, and along its rows. For q and the mask, also from query head to query head.
     q_head: int

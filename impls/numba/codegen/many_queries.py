@@ -12,7 +12,7 @@ from dispatch.impls.numba.codegen import memory
 from dispatch.impls.numba.codegen.attention import Flash
 from dispatch.impls.numba.codegen.hooks import WORD, counting, least, variable
 from dispatch.impls.numba.codegen.memory import advanced, first_lanes, read, write
-from dispatch.impls.numba.codegen.vectors import any_lane, splat
+from dispatch.impls.numba.codegen.vectors import BIT, any_lane, splat
 from dispatch.impls.numba.planning.arrange import DENSE
 from dispatch.impls.numba.planning.attention import Kernel, Operand
 
@@ -54,6 +54,7 @@ class ManyQueries(Flash):
         row, rows, length = task
         stride = self.field(builder, "q_row")
         self.put(builder, rows, "rows")
+        self.put(builder, builder.icmp_signed("<", row, self.field(builder, "fetching_rows")), "fetches")
         self.put(builder, advanced(builder, q, builder.add(row, rows), stride), "next queries")
         self.put(builder, advanced(builder, mask, row, self.field(builder, "mask_row")), "mask")
 
@@ -141,41 +142,49 @@ class ManyQueries(Flash):
             step(builder.add(unrolled, more))
         return {place: builder.load(cell) for place, cell in cells.items()}
 
+    def _with_mask(self, builder: ir.IRBuilder, scores: ir.Value, key: ir.Value, part: int) -> ir.Value:
+        if "mask" not in self.operands:
+            return scores
+        added = self.area(builder, "added")
+        if not self.kernel.shares_mask:
+            return self.masked(builder, scores, read(builder, self._at(builder, added, key, part), self.kind))
+        shared = read(builder, advanced(builder, added, key, self.size), self.kind.element)
+        return self.masked(builder, scores, splat(builder, shared, self.lanes))
+
+    def _start_tops(self, builder: ir.IRBuilder) -> None:
+        """A "top" becomes the peak once this block's scores are in it."""
+        for part in self.parts:
+            self.put(builder, self.get(builder, "peak", part, kind=self.kind), "top", part)
+
+    def _keep_score(self, builder: ir.IRBuilder, address: ir.Value, scores: ir.Value, part: int) -> None:
+        write(builder, address, scores)
+        self.put(builder, self.higher(builder, self.get(builder, "top", part, kind=self.kind), scores), "top", part)
+
     def score(self, builder: ir.IRBuilder, keys: ir.Value, values: ir.Value, count: ir.Value) -> None:
         (first, stride), height = self._readable(builder, "k", keys, count), self.kernel.registers.rows
         panel, scores, last = self.area(builder, "panel"), self.area(builder, "scores"), builder.sub(count, WORD(1))
         features = self.field(builder, "features")
+        self._start_tops(builder)
         with counting(builder, count, height) as key:
             # A tile that sticks out past the last key repeats it.
             numbers = [builder.add(key, WORD(n)) for n in range(height)]
-            rows = [advanced(builder, first, least(builder, number, last), stride) for number in numbers]
+            taken = [least(builder, number, last) for number in numbers]
+            rows = [advanced(builder, first, own, stride) for own in taken]
             for (n, part), sums in self._tile(builder, rows, WORD(self.size), panel, features).items():
-                write(builder, self._at(builder, scores, numbers[n], part), sums)
+                address = self._at(builder, scores, numbers[n], part)
+                self._keep_score(builder, address, self._with_mask(builder, sums, taken[n], part), part)
 
-    def _peaks(
-        self, builder: ir.IRBuilder, key: ir.Value, count: ir.Value, cells: list[ir.Value], causal: bool
-    ) -> None:
-        """Apply the masks to the scores, and find the largest."""
-        scores, added = self.area(builder, "scores"), self.area(builder, "added")
-        with counting(builder, count) as own:
-            for part, cell in enumerate(cells):
-                address = self._at(builder, scores, own, part)
-                value = read(builder, address, self.kind)
-                if self.kernel.shares_mask:
-                    shared = read(builder, advanced(builder, added, own, self.size), self.kind.element)
-                    value = self.masked(builder, value, splat(builder, shared, self.lanes))
-                elif "mask" in self.operands:
-                    value = self.masked(builder, value, read(builder, self._at(builder, added, own, part), self.kind))
-                if causal:
-                    early = builder.sub(
-                        builder.add(key, own), builder.add(self.get(builder, "diagonal"), WORD(part * self.lanes))
-                    )
-                    value = builder.select(
-                        first_lanes(builder, early, self.lanes), self.filled(builder, -math.inf), value
-                    )
-                if causal or "mask" in self.operands:
-                    write(builder, address, value)
-                builder.store(self.higher(builder, builder.load(cell), value), cell)
+    def _hide_later_keys(self, builder: ir.IRBuilder, key: ir.Value, count: ir.Value) -> None:
+        """Of a block that the diagonal of a causal mask crosses. Their scores must not count for the peaks."""
+        scores, diagonal = self.area(builder, "scores"), self.get(builder, "diagonal")
+        with builder.if_then(builder.icmp_signed(">", builder.add(key, count), diagonal)):
+            self._start_tops(builder)
+            with counting(builder, count) as own:
+                for part in self.parts:
+                    early = builder.sub(builder.add(key, own), builder.add(diagonal, WORD(part * self.lanes)))
+                    address, is_later = self._at(builder, scores, own, part), first_lanes(builder, early, self.lanes)
+                    seen = builder.select(is_later, self.filled(builder, -math.inf), read(builder, address, self.kind))
+                    self._keep_score(builder, address, seen, part)
 
     def _prefetch(self, builder: ir.IRBuilder, name: str, first: ir.Value, row: ir.Value) -> None:
         address = advanced(builder, first, row, self.field(builder, f"{name}_row"))
@@ -185,26 +194,28 @@ class ManyQueries(Flash):
 
     def weigh(self, builder: ir.IRBuilder, key: ir.Value, count: ir.Value, *others: ir.Value) -> None:
         keys, values, careful = others
-        cells = [variable(builder, self.get(builder, "peak", part, kind=self.kind)) for part in self.parts]
         if self.kernel.causal:
-            crosses = builder.icmp_signed(">", builder.add(key, count), self.get(builder, "diagonal"))
-            with builder.if_else(crosses) as branches:
-                for causal, branch in zip((True, False), branches, strict=True):
-                    with branch:
-                        self._peaks(builder, key, count, cells, causal)
-        else:
-            self._peaks(builder, key, count, cells, False)
-        peaks, totals = [*map(builder.load, cells)], [variable(builder, self.filled(builder, 0)) for _ in cells]
+            self._hide_later_keys(builder, key, count)
+        peaks = [self.get(builder, "top", part, kind=self.kind) for part in self.parts]
+        totals = [variable(builder, self.filled(builder, 0)) for _ in self.parts]
         scores, target = self.area(builder, "scores"), self.weights_area(builder, careful)
-        with counting(builder, count) as own:
+        # One or two vectors would wait for their own latency. After an odd count the last trip has a hidden key.
+        together = 2 if len(self.parts) <= 2 else 1
+        for part in self.parts if together > 1 else ():
+            write(builder, self._at(builder, scores, count, part), self.filled(builder, -math.inf))
+        with counting(builder, count, together) as start:
+            lines = [builder.add(start, WORD(n)) for n in range(together)]
             # This loop leaves the memory idle, so it fetches this block's values and the next one's keys.
-            self._prefetch(builder, "v", values, own)
-            self._prefetch(builder, "k", keys, builder.add(own, count))
-            lines = [read(builder, self._at(builder, scores, own, part), self.kind) for part in self.parts]
-            for part, total in enumerate(totals):
-                weights = self.weights(builder, lines[part], peaks[part])
+            with builder.if_then(self.get(builder, "fetches", kind=BIT)):
+                for own in lines:
+                    self._prefetch(builder, "v", values, own)
+                    self._prefetch(builder, "k", keys, builder.add(own, count))
+            places = [*itertools.product(lines, self.parts)]
+            loaded = [read(builder, self._at(builder, scores, own, part), self.kind) for own, part in places]
+            for (own, part), line in zip(places, loaded, strict=True):
+                weights = self.weights(builder, line, peaks[part])
                 write(builder, self._at(builder, target, own, part), weights)
-                builder.store(builder.fadd(builder.load(total), weights), total)
+                builder.store(builder.fadd(builder.load(totals[part]), weights), totals[part])
         for part in self.parts:
             self.rise(builder, peaks[part], builder.load(totals[part]), part)
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec import Struct
 
+from dispatch.core import host
 from dispatch.core.problem import Problem
 from dispatch.core.schedule import NO_MEMORY, SCRATCH, CpuLaunch
 from dispatch.core.table import WORD_BYTES, words
@@ -186,6 +187,7 @@ def table(plan: Plan, finish: CpuLaunch | None) -> tuple[list[int], int]:
         *[plan.tall * pitch + 64, step * max(features, width) * size, finish.workspace_bytes] if finish else [0, 0, 0],
     )
     epilogue = AttentionTable.nbytes() + WORD_BYTES * len(lists)
+    stays_cached = shape[KEY] * (shape[FEATURE] + shape[VALUE]) * size <= host.facts().l2_bytes // 2
     own = AttentionTable(
         rows=plan.rows,
         queries=shape[QUERY],
@@ -196,6 +198,7 @@ def table(plan: Plan, finish: CpuLaunch | None) -> tuple[list[int], int]:
         blocks=-(-plan.rows // plan.tall),
         pieces=plan.pieces,
         step=plan.step,
+        fetching_rows=1 if stays_cached else plan.rows,
         head_rank=len(lists) // len(HeadAxis.__struct_fields__),
         **{f"{name}_{kind}": stride(name, axis) for name, own in _AXES.items() for kind, axis in own.items()},
         epilogue=epilogue if finish else 0,
